@@ -1,0 +1,29 @@
+"""Federated brain-MRI segmentation for small hospitals."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedpipeline.federation.runner import run_federation
+    from fedpipeline.inference.segmentation import segment
+    from fedpipeline.reporting.evaluation import evaluate
+
+__version__ = "0.1.0"
+__all__ = ["evaluate", "run_federation", "segment"]
+
+# ONNX Runtime reports to its maker unless this is set before it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+_HOMES = {
+    "evaluate": "reporting.evaluation",
+    "run_federation": "federation.runner",
+    "segment": "inference.segmentation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import each function on first use, so that `segment` does not wait for torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedpipeline' has no attribute {name!r}")
+    return getattr(import_module(f"fedpipeline.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from fedpipeline.cli.commands import main
+
+main()

@@ -1,0 +1,1 @@
+"""Find, read, conform, slice, restore and write volumes, without torch or MONAI."""

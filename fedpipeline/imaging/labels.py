@@ -1,0 +1,62 @@
+"""Reading a label map, and laying it on the grid of the image that it belongs to."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from nibabel import affines, orientations
+
+from fedpipeline.errors import InputError
+from fedpipeline.imaging.volume import Volume, read_volume
+
+GRID_TOLERANCE = 0.1  # voxels; headers of one case differ by rounding
+
+
+def read_label(path: Path) -> Volume:
+    """Read a map of whole numbers from 0 to 65,535. Floats within 0.01 of one count as it."""
+    volume = read_volume(path)
+    voxels = volume.voxels
+    if voxels.dtype.kind == "f":
+        voxels = np.nan_to_num(voxels)
+        if np.abs(voxels - voxels.round()).max() > 0.01:
+            raise InputError(f"{path} holds fractions, so it is not a label map. Resample labels by nearest neighbour.")
+        voxels = voxels.round()
+    if voxels.min() < 0 or voxels.max() > np.iinfo(np.uint16).max:
+        raise InputError(f"{path} holds values from {voxels.min()} to {voxels.max()}, so it is not a label map.")
+    return replace(volume, voxels=voxels.astype(np.uint16))
+
+
+def on_grid_of(label: Volume, reference: Volume) -> np.ndarray:
+    """The label's voxels in the axis order of `reference`, if the two are the same grid."""
+    turn = orientations.io_orientation(np.linalg.inv(reference.affine_mm) @ label.affine_mm)
+    voxels = orientations.apply_orientation(label.voxels, turn)
+    affine = label.affine_mm @ orientations.inv_ornt_aff(turn, label.voxels.shape)
+    corners = np.array(list(product(*[(0, size - 1) for size in voxels.shape])))
+    gap = np.linalg.norm(affines.apply_affine(affine - reference.affine_mm, corners), axis=1).max()
+    if voxels.shape != reference.voxels.shape:
+        cause = f"its shape is {label.voxels.shape}, not {reference.voxels.shape}"
+    elif gap > GRID_TOLERANCE * reference.spacing.min():
+        cause = f"its voxels lie up to {gap:.1f} mm away"
+    else:
+        return voxels
+    raise InputError(f"{label.path} is on another grid than {reference.path}: {cause}. Export both on one grid.")
+
+
+def renumber(voxels: np.ndarray, sources: Mapping[int, Sequence[int]], path: Path) -> np.ndarray:
+    """Give each voxel the key of `sources` that lists its value. Any other value but 0 is an error."""
+    unknown = np.iinfo(np.uint8).max
+    table = np.full(np.iinfo(np.uint16).max + 1, unknown, np.uint8)
+    table[0] = 0
+    for target, values in sources.items():
+        table[list(values)] = target
+    renumbered = table[voxels]
+    if renumbered.max() == unknown:
+        strange = np.unique(voxels[renumbered == unknown]).tolist()
+        known = sorted({0, *(value for values in sources.values() for value in values)})
+        raise InputError(
+            f"{path} holds the unknown label values {strange[:8]}; expected {known}. "
+            "Correct the file, or say what they mean under the site's `labels`."
+        )
+    return renumbered
