@@ -1,0 +1,1 @@
+"""The MONAI bundles. A wheel carries them as `fedpipeline.bundles`."""

@@ -1,0 +1,6 @@
+"""The networks. Stored bundle configs name them by these paths."""
+
+from fedpipeline.networks.refiner import Refiner
+from fedpipeline.networks.threshnet import ThreshNet
+
+__all__ = ["Refiner", "ThreshNet"]

@@ -1,0 +1,47 @@
+"""Batches of random slices from a few subjects."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from monai.transforms import Compose
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from fedpipeline.imaging.cohort import Record, load_record
+from fedpipeline.imaging.slices import Slicing
+
+
+class SliceLoader:
+    """An epoch is `steps` batches or, if that is None, as many slices as the subjects hold.
+
+    Unlike torch's loader it never touches the global random state, so sites can train side by side
+    and still repeat exactly.
+    """
+
+    def __init__(
+        self,
+        data: Sequence[Record],
+        *,
+        classes: Sequence[str],
+        slicing: Slicing,
+        transform: Compose,
+        batch_size: int,
+        steps: int | None,
+    ) -> None:
+        self.subjects = [load_record(record, classes) for record in data]
+        self.slices = sum(slicing.count(subject.image.shape) for subject in self.subjects)
+        self.transform, self.batch_size = transform, batch_size
+        self.steps = steps or -(-self.slices // batch_size)
+        self.seed(0)
+
+    def seed(self, seed: int) -> None:
+        self.random = np.random.default_rng(seed)
+        self.transform.set_random_state(seed)
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        for _ in range(self.steps):
+            chosen = self.random.integers(len(self.subjects), size=self.batch_size)
+            yield default_collate([self.transform({"subject": self.subjects[index]}) for index in chosen])

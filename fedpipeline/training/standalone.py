@@ -1,0 +1,109 @@
+"""What a bundle's configs call under `monai.bundle run`, outside any federation."""
+
+import inspect
+import json
+import logging
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from monai.bundle import ConfigWorkflow
+from monai.engines import SupervisedEvaluator, SupervisedTrainer
+
+from fedpipeline.errors import UsageError
+from fedpipeline.imaging.cases import find_scans
+from fedpipeline.imaging.cohort import Cohort, Record, find_cohort, load_cohorts
+from fedpipeline.imaging.simulation import simulate_hospital
+from fedpipeline.storage import numbered
+from fedpipeline.training.bundle import Bundle, complete, without_copy
+from fedpipeline.training.weights import copy_of, read_tensors
+
+log = logging.getLogger(__name__)
+
+
+def bundle_root() -> str:
+    """The folder of the bundle whose config is being run.
+
+    MONAI does not tell a config where it lies. A fixed default would make a moved or copied bundle
+    load another one's weights without a word.
+    """
+    return str(_running_workflow().config_root_path.parent)
+
+
+def cohort_in(dataset_dir: str | Path | None) -> Cohort:
+    """The subjects in a folder or, for None, those of a simulated hospital."""
+    return find_cohort(_folder(dataset_dir))
+
+
+def scans_in(dataset_dir: str | Path | None) -> list[Record]:
+    return [{"name": case.name, "image": case.scan} for case in find_scans([_folder(dataset_dir)])]
+
+
+def report(evaluator: SupervisedEvaluator, cohort: Cohort) -> dict[str, float]:
+    """Validate, and print the scores."""
+    if not cohort.validate:
+        log.info("There is only one subject, so there is no validation.")
+        return {}
+    evaluator.run()
+    scores = {name: round(value, 4) for name, value in evaluator.state.metrics.items()}
+    print(json.dumps({"simulated": cohort.simulated, "subjects": len(cohort.validate), **scores}, indent=2))
+    return scores
+
+
+def train_alone(
+    name: str,
+    *,
+    trainer: SupervisedTrainer,
+    evaluator: SupervisedEvaluator,
+    cohort: Cohort,
+    root: str,
+    output_dir: str | None,
+) -> None:
+    """Train, validate and store a new bundle under `output_dir`. The running bundle is left as it is."""
+    out = Path(output_dir) if output_dir else next(path for path in numbered(Path("runs", name)) if not path.exists())
+    if (out / "bundles").exists():
+        raise UsageError(f"{out} already holds bundles. Give another --output_dir.")
+    running = _running_workflow().parser.get()
+    load_cohorts([cohort], running["classes"])
+    trainer.run()
+    scores, weights = report(evaluator, cohort), copy_of(trainer.network.state_dict())
+    data = "simulated subjects" if cohort.simulated else "subjects"
+    origin = f"Trained by this bundle's train.json on {len(trainer.data_loader.subjects)} {data}."  # type: ignore[union-attr]
+    bundle = Bundle(Path(root), {key: running[key] for key in running["stored_settings"]})
+    bundle.write(out / "bundles" / name, weights, origin=origin, scores=scores)
+    if name == "threshnet":
+        _refresh_refiner(bundle, weights, out, origin)
+    log.info("Saved under %s.", out / "bundles")
+
+
+def _refresh_refiner(threshnet: Bundle, weights: Mapping[str, Any], out: Path, origin: str) -> None:
+    """Store the neighbouring refiner too, around the new ThreshNet, if it is built for one of these sizes."""
+    refiner = Bundle(threshnet.root.resolve().parent / "refiner")
+    if not (refiner.root / "models/model.pt").is_file():
+        return
+    ours, theirs = threshnet.config("inference"), refiner.config("inference")
+    if (ours["sizes"], ours["classes"]) == (theirs["threshnet_sizes"], theirs["classes"]):
+        models = {"threshnet": dict(weights), "refiner": without_copy(read_tensors(refiner.root / "models/model.pt"))}
+        origin = f"The refiner: {refiner.config('metadata')['data_source']} Its ThreshNet was replaced: {origin}"
+        refiner.write(out / "bundles/refiner", complete("refiner", models), origin=origin, scores={})
+
+
+def _running_workflow() -> ConfigWorkflow:
+    frame = inspect.currentframe()
+    while frame:
+        if isinstance(workflow := frame.f_locals.get("self"), ConfigWorkflow):
+            return workflow
+        frame = frame.f_back
+    raise UsageError("Run this config as a MONAI workflow, or set its `bundle_root`.")
+
+
+def _folder(dataset_dir: str | Path | None) -> Path:
+    return simulate_hospital("north", Path(_scratch().name)) if dataset_dir is None else Path(str(dataset_dir))
+
+
+@cache
+def _scratch() -> TemporaryDirectory[str]:
+    log.info("No dataset_dir is given, so the scans are simulated.")
+    return TemporaryDirectory(prefix="fedpipeline-")

@@ -1,0 +1,121 @@
+"""What every method's Ignite trainer shares: seeding, the schedule, precision and resumable state."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Events
+from ignite.metrics import Average
+from monai.engines import SupervisedTrainer
+from torch import Tensor, nn
+
+from fedpipeline.training.loading import SliceLoader
+
+WARM_UP = 0.03  # share of the schedule
+LEAST_RATE = 0.005  # share of the peak rate that is left at the schedule's end and after it
+
+
+class SliceTrainer(SupervisedTrainer):
+    """Minimises `loss` over random slices. An epoch depends only on the state, the seed and its number.
+
+    Args:
+        epochs: the length of the whole schedule. A federation runs it a round at a time.
+        decay: whether the learning rate warms up and then falls linearly, or stays as it is.
+    """
+
+    data_loader: SliceLoader
+
+    def __init__(
+        self,
+        *,
+        device: torch.device,
+        max_epochs: int,
+        epochs: int,
+        decay: bool,
+        seed: int,
+        train_data_loader: SliceLoader,
+        network: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loss_function: Callable[..., Tensor],
+        train_handlers: Sequence[Any] | None = None,
+    ) -> None:
+        super().__init__(
+            device,
+            max_epochs,
+            train_data_loader,
+            network,
+            optimizer,
+            loss_function,
+            train_handlers=train_handlers,
+            decollate=False,
+        )
+        self.epochs, self.decay, self.seed = epochs, decay, seed
+        self.peak_rates = [group["lr"] for group in optimizer.param_groups]
+        self.trainable = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        self.frozen: Sequence[str] = ()
+        self.generator = torch.Generator()
+        self.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
+        Average(lambda output: output["loss"]).attach(self, "loss")
+
+    def loss(self, batch: Mapping[str, Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def progress(self) -> float:
+        """The share of the schedule that is done."""
+        return float(self.state.iteration / (self.epochs * self.state.epoch_length))
+
+    def go_to_epoch(self, epoch: int) -> None:
+        self.state.epoch, self.state.iteration = epoch, epoch * self.state.epoch_length
+
+    def freeze(self, modules: Sequence[str]) -> None:
+        """Hold these modules still, and let all others train."""
+        self.frozen = modules
+        for name, parameter in self.trainable.items():
+            parameter.requires_grad_(not name.startswith(tuple(f"{module}." for module in modules)))
+
+    @torch.no_grad()
+    def calibrate(self) -> None:
+        """Replace the batch-norm statistics with their mean over one epoch, and change nothing else."""
+        norms = {m: m.momentum for m in self.network.modules() if isinstance(m, nn.BatchNorm2d)}
+        if not norms:
+            return
+        self._start_epoch()
+        self.network.train()
+        for norm in norms:
+            norm.reset_running_stats()
+            norm.momentum = None
+        for batch in self.data_loader:
+            self._loss_of(batch)
+        for norm, momentum in norms.items():
+            norm.momentum = momentum
+
+    def local_state(self) -> dict[str, Any]:
+        """What a resume needs besides the weights. It stays at the site."""
+        return {"optimizer": self.optimizer.state_dict()}
+
+    def load_local_state(self, state: Mapping[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+
+    def _start_epoch(self) -> None:
+        seed = int(np.random.SeedSequence([self.seed, self.state.epoch]).generate_state(1)[0])
+        self.data_loader.seed(seed)
+        self.generator.manual_seed(seed)
+        self.network.train()
+        for module in self.frozen:
+            self.network.get_submodule(module).eval()
+
+    def _loss_of(self, batch: Mapping[str, Tensor]) -> Tensor:
+        return self.loss({name: values.to(self.state.device) for name, values in batch.items()})
+
+    def _iteration(self, engine: SupervisedTrainer, batchdata: dict[str, Tensor]) -> dict[str, float]:
+        if self.decay:
+            share = max(min(self.progress / WARM_UP, (1 - self.progress) / (1 - WARM_UP)), LEAST_RATE)
+            for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
+                group["lr"] = peak * share
+        self.optimizer.zero_grad()
+        loss = self._loss_of(batchdata)
+        loss.backward()
+        self.optimizer.step()
+        return {"loss": loss.item()}

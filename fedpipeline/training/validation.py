@@ -1,0 +1,82 @@
+"""Running a network over whole scans, and scoring it on their own grids."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Engine, Events
+from monai.data import Dataset
+from monai.engines import IterationEvents, SupervisedEvaluator
+from torch.utils.data import DataLoader
+
+from fedpipeline.imaging.conform import restore
+from fedpipeline.imaging.slices import Slicing, stacked
+from fedpipeline.imaging.subjects import Subject
+from fedpipeline.networks import ThreshNet
+from fedpipeline.reporting.metrics import mean_scores, overlap_scores
+from fedpipeline.tissues import VALUES
+from fedpipeline.training.rewards import best_actions, tally
+from fedpipeline.training.scans import Item
+
+
+class ScanEvaluator(SupervisedEvaluator):
+    """Takes scans one at a time, uncollated, so that each keeps its geometry."""
+
+    def __init__(self, *, dataset: Dataset, **kwargs: Any) -> None:
+        loader = DataLoader(dataset, batch_size=None, collate_fn=dict, generator=torch.Generator())
+        super().__init__(val_data_loader=loader, decollate=False, **kwargs)
+
+    def _iteration(self, engine: SupervisedEvaluator, batchdata: Item) -> Item:
+        with self.mode(self.network):
+            self.state.output = {**batchdata, "pred": self.inferer(batchdata["image"][None], self.network)[0]}
+        self.fire_event(IterationEvents.MODEL_COMPLETED)
+        return dict(self.state.output)
+
+
+class TissueScores:
+    """A handler that reports each class's overlap scores, such as `dice_wm`, as means over subjects."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self.classes = classes
+        self.scores: list[dict[str, float]] = []
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_STARTED, lambda: self.scores.clear())
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._add)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: engine.state.metrics.update(mean_scores(self.scores)))
+
+    def score(self, item: Item) -> dict[str, float]:
+        return {
+            f"{metric}_{name}": value
+            for channel, name in enumerate(self.classes, 1)
+            for metric, value in overlap_scores(item["pred"] == VALUES[name], item["subject"].truth == channel).items()
+        }
+
+    def _add(self, engine: Any) -> None:
+        self.scores.append(self.score(engine.state.output))
+
+
+class BestThresholds(TissueScores):
+    """Reports `best_dice_<class>`: the Dice of levels chosen with the truth in hand, which bounds any agent.
+
+    With several planes it is that of the first.
+    """
+
+    def __init__(self, classes: Sequence[str], slicing: Slicing, threshnet: ThreshNet) -> None:
+        super().__init__(classes)
+        self.plane, self.threshnet = slicing.planes[0], threshnet
+
+    def score(self, item: Item) -> dict[str, float]:
+        subject: Subject = item["subject"]
+        slices, labels = (torch.from_numpy(stacked(v, self.plane).copy()) for v in (subject.image, subject.label))
+        scaled = slices[:, None] / self.threshnet.observe(slices[:, None])[1]
+        tallies = torch.stack([tally(self.threshnet, s[0], label) for s, label in zip(scaled, labels, strict=True)])
+        masks = np.zeros((len(self.classes), *subject.image.shape), np.float32)
+        stacked(masks, self.plane)[:] = self.threshnet.threshold(scaled, best_actions(tallies))
+        return {
+            f"best_dice_{name}": overlap_scores(
+                restore([1 - mask, mask], subject.geometry) > 0, subject.truth == channel
+            )["dice"]
+            for channel, (name, mask) in enumerate(zip(self.classes, masks, strict=True), 1)
+        }
