@@ -1,0 +1,118 @@
+"""The commands: thin calls of the Python interface. Status 0 is done, 1 a failure, 2 wrong usage."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+import fedpipeline
+from fedpipeline.errors import InputError, RunError, UsageError
+from fedpipeline.tissues import NAMES
+
+if TYPE_CHECKING:
+    from fedpipeline.inference.segmentation import Segmentation
+
+app = typer.Typer(help=fedpipeline.__doc__, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+Threads = Annotated[int | None, Option(help="CPU cores to use.", show_default="all")]
+
+
+@app.command("run-federation")
+def run_federation(
+    file: Annotated[Path | None, Argument(help="A federation file.")] = None,
+    site: Annotated[list[str] | None, Option(metavar="NAME=DIR", help="A site and its folder. Repeat it.")] = None,
+    task: Annotated[str | None, Option(help="What to segment.", show_default="tissue")] = None,
+    preset: Annotated[str | None, Option(help="compact or paper.", show_default="compact")] = None,
+    rounds: Annotated[int | None, Option(help="Rounds to run, at most.")] = None,
+    patience: Annotated[int | None, Option(help="Stop after this many rounds in which the loss did not fall.")] = None,
+    seed: Annotated[int | None, Option(help="The same seed gives the same weights.", show_default="0")] = None,
+    threads: Threads = None,
+    compare: Annotated[bool, Option("--compare", help="Also train each site alone, and all data pooled.")] = False,
+    out: Annotated[Path | None, Option(help="The run folder.", show_default="a new one under runs/")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run that --out holds.")] = False,
+) -> None:
+    """Train across sites, or resume an unfinished run. With no sites, run a demo on simulated scans."""
+    from fedpipeline.cli.display import progress_display, show_run
+
+    sites = _sites(site or [])
+    with progress_display() as progress:
+        run = fedpipeline.run_federation(
+            file,
+            sites=sites,
+            task=task,
+            preset=preset,
+            rounds=rounds,
+            patience=patience,
+            seed=seed,
+            compare=compare or None,
+            threads=threads,
+            out=out,
+            overwrite=overwrite,
+            progress=progress,
+        )
+    show_run(run.metrics, run.path)
+
+
+@app.command()
+def segment(
+    inputs: Annotated[list[Path], Argument(help="Skull-stripped T1 scans: files, case folders or folders of cases.")],
+    out: Annotated[Path, Option(help="A folder for masks and volumes.csv or, for one case, the mask's file.")],
+    model: Annotated[Path | None, Option(help="A run folder.", show_default="the shipped weights")] = None,
+    threads: Threads = None,
+) -> None:
+    """Label ventricular CSF (1), grey matter (2) and white matter (3)."""
+    results = fedpipeline.segment(inputs, out, model=model, threads=threads, on_case=_show_case)
+    raise typer.Exit(any(result.problem for result in results))
+
+
+@app.command()
+def evaluate(
+    predictions: Annotated[Path, Argument(help="A mask, or a folder of masks.")],
+    truth: Annotated[Path, Argument(help="A label, or a folder of labels with the same case names.")],
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """Score masks against the truth, per class and case."""
+    from fedpipeline.cli.display import show_evaluation
+
+    evaluation = fedpipeline.evaluate(predictions, truth)
+    if as_json:
+        print(json.dumps(asdict(evaluation), indent=2))
+    elif evaluation.cases:
+        show_evaluation(evaluation)
+    if evaluation.not_predicted:
+        print(f"Not scored, for lack of a mask: {', '.join(evaluation.not_predicted)}.", file=sys.stderr)
+    for name, problem in evaluation.failed.items():
+        print(f"{name} failed: {problem}", file=sys.stderr)
+    raise typer.Exit(bool(evaluation.failed))
+
+
+def main() -> None:
+    try:
+        app(prog_name="fedpipeline")
+    except (InputError, RunError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def _sites(pairs: list[str]) -> dict[str, str]:
+    sites: dict[str, str] = {}
+    for pair in pairs:
+        split = pair.find("=", 1)
+        name, folder = pair[:split], pair[split + 1 :]
+        if split < 0 or not folder:
+            raise UsageError(f"--site is '{pair}', but must be NAME=DIR, such as north=scans/north.")
+        if name in sites:
+            raise UsageError(f"--site names '{name}' twice. Give each site a name of its own.")
+        sites[name] = folder
+    return sites
+
+
+def _show_case(result: "Segmentation") -> None:
+    if result.mask:
+        volumes = ", ".join(f"{NAMES.get(key, 'whole brain')} {ml:.1f} mL" for key, ml in result.volumes.items())
+        print(f"{result.mask}: {volumes}", flush=True)
+    if result.problem:
+        print(f"{result.case} failed{' its quality check' * bool(result.mask)}: {result.problem}", file=sys.stderr)

@@ -1,0 +1,101 @@
+"""Progress on stderr, and tables on stdout. Users' names are never read as markup."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+
+from fedpipeline.federation.progress import Progress
+from fedpipeline.reporting.summary import closing_table
+
+if TYPE_CHECKING:
+    from fedpipeline.reporting.evaluation import Evaluation
+
+METRICS = {
+    "dice": ("Dice", ".3f"),
+    "sensitivity": ("sensitivity", ".3f"),
+    "specificity": ("specificity", ".4f"),
+    "precision": ("precision", ".3f"),
+    "mae": ("MAE", ".5f"),
+    "hd95_mm": ("HD95 mm", ".1f"),
+    "volume_error_ml": ("volume error mL", "+.1f"),
+}
+
+
+def _console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class ProgressDisplay(Progress):
+    """A bar for each stage on a terminal; elsewhere, a line for each round."""
+
+    def __init__(self, display: bars.Progress) -> None:
+        self.display = display
+        self.shares: dict[str, float] = {}
+
+    def note(self, text: str) -> None:
+        self.display.console.print(text)
+
+    def start(self, stage: str, *, sites: int, done: int, rounds: int) -> None:
+        self.stage, self.sites, self.done, self.rounds = stage, sites, done, rounds
+        self.resumed_at, self.started = done, time.monotonic()
+        self.task = self.display.add_task(stage, total=rounds, completed=done, status="")
+        if done:
+            self.note(f"Resuming {stage} training after {done} of {rounds} rounds.")
+
+    def step(self, site: str, share: float) -> None:
+        self.shares[site] = share
+        self.display.update(self.task, completed=self.done + sum(list(self.shares.values())) / self.sites)
+
+    def round(self, done: int, loss: float) -> None:
+        self.done, self.shares = done, {}
+        status = f"round {done}/{self.rounds}, loss {loss:.4f}"
+        self.display.update(self.task, completed=done, status=status)
+        if self.display.disable:
+            left = (time.monotonic() - self.started) / (done - self.resumed_at) * (self.rounds - done)
+            self.note(f"{self.stage}: {status}, {timedelta(seconds=int(left))} left")
+
+
+@contextmanager
+def progress_display() -> Iterator[Progress]:
+    console = _console(stderr=True)
+    columns = ("{task.description:9}", bars.BarColumn(), "{task.fields[status]}", bars.TimeRemainingColumn(), "left")
+    with bars.Progress(
+        *columns, console=console, disable=not console.is_terminal, refresh_per_second=2, speed_estimate_period=180
+    ) as display:
+        yield ProgressDisplay(display)
+
+
+def show_run(metrics: Mapping[str, Any], path: Path) -> None:
+    _show_table(*closing_table(metrics))
+    print(f"The run is in {path}. Pass it to `fedpipeline segment` as --model.")
+
+
+def show_evaluation(evaluation: "Evaluation") -> None:
+    cases = [*evaluation.cases.items(), *[("mean", evaluation.mean)] * (len(evaluation.cases) > 1)]
+    sections = [
+        [
+            [case, name, *(format(scores[key], style) for key, (_, style) in METRICS.items())]
+            for name, scores in classes.items()
+        ]
+        for case, classes in cases
+    ]
+    _show_table("Masks against the truth", ["case", "class", *(title for title, _ in METRICS.values())], sections)
+
+
+def _show_table(title: str, header: Sequence[str], sections: Sequence[Sequence[Sequence[str]]]) -> None:
+    table = Table(*header, title=title, box=box.HORIZONTALS, pad_edge=False)
+    for rows in sections:
+        for row in rows:
+            table.add_row(*row)
+        table.add_section()
+    console = _console()
+    console.width = 1000  # a narrow window may wrap a line, but must not cut a name or a figure
+    console.print(table)

@@ -1,0 +1,87 @@
+"""From a file and arguments to settled settings, a run folder and each site's subjects. It writes nothing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedpipeline.errors import UsageError
+from fedpipeline.federation.run_folder import RunFolder
+from fedpipeline.federation.settings import Settings, checked, read_file
+from fedpipeline.imaging.cohort import Cohort, find_cohort
+from fedpipeline.imaging.simulation import HOSPITALS, subject_names
+from fedpipeline.storage import numbered
+from fedpipeline.training.bundle import TISSUE_BUNDLES, Bundle
+
+DEMO_DEFAULTS = {"rounds": 16, "validate_every": 0}
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    folder: RunFolder
+    demo: bool
+
+    def cohorts(self) -> dict[str, Cohort]:
+        return _cohorts(self.settings)
+
+    def bundles(self) -> dict[str, Bundle]:
+        settings = self.settings
+        chosen = {key: value for key in ("steps", "planes") if (value := getattr(settings, key))}
+        epochs = settings.rounds * settings.local_epochs
+        return {name: Bundle.shipped(name, settings.preset).having(epochs=epochs, **chosen) for name in TISSUE_BUNDLES}
+
+
+def make_plan(file: Path | None, sites: Mapping[str, Path], arguments: Mapping[str, Any], out: Path | None) -> Plan:
+    """`arguments` and `sites` take precedence over the file. With no file and no sites, plan the demo.
+
+    Without `out`, the folder is the first under `runs/` that is free, or holds this run unfinished.
+    """
+    content = (read_file(file) if file else {}) | {key: value for key, value in arguments.items() if value is not None}
+    source = file or "settings"
+    if demo := not file and not sites:
+        folders = [out] if out else numbered(Path("runs/demo"))
+        plans = (Plan(checked(DEMO_DEFAULTS | content | _demo_sites(f), source), RunFolder(f), demo) for f in folders)
+    else:
+        settings = _with_splits(checked(_with_sites(content, sites, source), source))
+        plans = (Plan(settings, RunFolder(f), demo) for f in ([out] if out else numbered(Path("runs", settings.task))))
+    return next(plan for plan in plans if out or not plan.folder.obstacle(plan.settings))
+
+
+def _with_sites(content: dict[str, Any], sites: Mapping[str, Path], source: object) -> dict[str, Any]:
+    if not sites:
+        return content
+    listed = content.get("sites") or {}
+    if not isinstance(listed, dict) or not all(isinstance(listed.get(name) or {}, dict) for name in sites):
+        raise UsageError(f"{source}: `sites` must hold lines of the form `name: folder`.")
+    return content | {
+        "sites": listed | {n: (listed.get(n) or {}) | {"path": p.expanduser().resolve()} for n, p in sites.items()}
+    }
+
+
+def _demo_sites(run: Path) -> dict[str, Any]:
+    names = {hospital: subject_names(hospital) for hospital in HOSPITALS}
+    return {
+        "sites": {
+            h: {"path": (run / "simulated" / h).resolve(), "train": n[:-1], "validate": n[-1:]}
+            for h, n in names.items()
+        }
+    }
+
+
+def _cohorts(settings: Settings) -> dict[str, Cohort]:
+    return {
+        name: find_cohort(site.path, train=site.train, validate=site.validation, values=site.labels)  # type: ignore[arg-type]
+        for name, site in settings.sites.items()
+    }
+
+
+def _with_splits(settings: Settings) -> Settings:
+    """Name every subject, so that the stored settings say exactly what was trained on."""
+    sites = {
+        name: settings.sites[name].model_copy(
+            update={"train": [r["name"] for r in cohort.train], "validation": [r["name"] for r in cohort.validate]}
+        )
+        for name, cohort in _cohorts(settings).items()
+    }
+    return settings.model_copy(update={"sites": sites})

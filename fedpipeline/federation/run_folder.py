@@ -1,0 +1,96 @@
+"""The run folder: whose it is, and what is stored in it."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedpipeline import __version__
+from fedpipeline.errors import UsageError
+from fedpipeline.federation.rounds import RoundRecord
+from fedpipeline.federation.settings import Settings, checked, read_file
+from fedpipeline.federation.strategies import State
+from fedpipeline.storage import write_text
+from fedpipeline.training.weights import read_tensors, write_tensors
+
+FORMAT = 1
+LIBRARIES = ("monai", "torch", "pytorch-ignite", "numpy", "nibabel", "onnxruntime")
+# A resumed run may wait longer for its sites, or for fewer of them.
+MAY_CHANGE = {"versions", "deadline", "quorum"}
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def obstacle(self, settings: Settings, *, overwrite: bool = False) -> str | None:
+        """Why a run with these settings may neither start nor resume here, or None."""
+        file, metrics = self.path / "federation.yaml", self.path / "metrics.json"
+        if not self.path.exists() or (self.path.is_dir() and not any(self.path.glob("[!.]*"))):
+            return None
+        if not (file.is_file() and (self.checkpoints.is_dir() or metrics.is_file())):
+            return "is neither a run nor an empty folder. Choose another --out."
+        if overwrite:
+            return None
+        fix = "Choose another --out, or replace it with --overwrite."
+        if metrics.is_file() and json.loads(metrics.read_bytes())["finished"]:
+            return f"holds a finished run. {fix}"
+        stored = checked(read_file(file), file)
+        if changed := [key for key, value in settings if key not in MAY_CHANGE and value != getattr(stored, key)]:
+            return f"holds an unfinished run with other {' and '.join(changed)}. {fix}"
+        return None
+
+    def require_usable(self, settings: Settings, *, overwrite: bool) -> None:
+        if obstacle := self.obstacle(settings, overwrite=overwrite):
+            raise UsageError(f"{self.path} {obstacle}")
+
+    @contextmanager
+    def claimed(self, settings: Settings, *, overwrite: bool) -> Iterator[None]:
+        """Hold the folder for this process, and store the settings in it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout as error:
+            raise UsageError(f"{self.path} is in use by another run. Wait for it, or choose another --out.") from error
+        with lock:
+            self.require_usable(settings, overwrite=overwrite)
+            if overwrite:
+                self._clear()
+            versions = {"fedpipeline": __version__} | {name: version(name) for name in LIBRARIES}
+            self.checkpoints.mkdir(exist_ok=True)
+            write_text(self.path / "federation.yaml", settings.model_copy(update={"versions": versions}).as_yaml())
+            yield
+
+    def load(self, arm: str) -> tuple[State, list[RoundRecord]] | None:
+        """The last whole round of the federation, or of one of the runs that it is compared with."""
+        if not (path := self.checkpoints / f"{arm}.pt").exists():
+            return None
+        stored = read_tensors(path)
+        return State(**stored["state"]), json.loads(stored["history"])
+
+    def save(self, arm: str, state: State, history: list[RoundRecord]) -> None:
+        write_tensors(
+            self.checkpoints / f"{arm}.pt", {"format": FORMAT, "state": vars(state), "history": json.dumps(history)}
+        )
+
+    def write_metrics(self, metrics: dict[str, Any]) -> None:
+        write_text(self.path / "metrics.json", json.dumps({"format": FORMAT, **metrics}, indent=1) + "\n")
+
+    def _clear(self) -> None:
+        """Remove what a run writes, and nothing that the user has put beside it."""
+        for folder in (self.checkpoints, self.path / "bundles"):
+            if folder.exists():
+                shutil.rmtree(folder)
+        self.checkpoints.mkdir()
+        for name in ("metrics.json", "report.html"):
+            (self.path / name).unlink(missing_ok=True)

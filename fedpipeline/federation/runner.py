@@ -1,0 +1,102 @@
+"""`run_federation`: check everything, then train."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from fedpipeline.federation.experiment import Experiment
+from fedpipeline.federation.plan import Plan, make_plan
+from fedpipeline.federation.progress import Progress
+from fedpipeline.imaging.cohort import Cohort, load_cohorts
+from fedpipeline.imaging.simulation import simulate_hospital
+from fedpipeline.imaging.subjects import Subject
+from fedpipeline.machine import usable_threads
+
+AnyPath = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run's folder, and the content of its `metrics.json`."""
+
+    path: Path
+    metrics: dict[str, Any]
+
+
+def run_federation(
+    file: AnyPath | None = None,
+    *,
+    sites: Mapping[str, AnyPath] | None = None,
+    task: str | None = None,
+    preset: str | None = None,
+    rounds: int | None = None,
+    patience: int | None = None,
+    seed: int | None = None,
+    compare: bool | None = None,
+    threads: int | None = None,
+    out: AnyPath | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Run:
+    """Train across sites on this machine, or resume the same run in `out`. With no sites, run the demo.
+
+    Args:
+        file: a federation file. `task` to `compare` take precedence over its keys of the same names.
+        sites: each site's folder, by name, added to those of the file.
+        threads: CPU cores to use. The default is all.
+        out: the run folder. The default is a new one under `runs/`.
+        overwrite: replace the run that `out` holds.
+        progress: told of each step and round. By default nothing is printed.
+    """
+    progress, threads = progress or Progress(), usable_threads(threads)
+    arguments = {
+        "task": task,
+        "preset": preset,
+        "rounds": rounds,
+        "patience": patience,
+        "seed": seed,
+        "compare": compare,
+    }
+    folders = {name: Path(folder) for name, folder in (sites or {}).items()}
+    plan = make_plan(Path(file) if file else None, folders, arguments, Path(out) if out else None)
+    plan.folder.require_usable(plan.settings, overwrite=overwrite)
+    data = None if plan.demo else _read_sites(plan, progress)
+    with plan.folder.claimed(plan.settings, overwrite=overwrite), _quiet_libraries():
+        cohorts, _subjects_in_use = data or _simulate_sites(plan, progress)
+        return Run(plan.folder.path, Experiment(plan, cohorts, threads=threads, progress=progress).run())
+
+
+def _read_sites(plan: Plan, progress: Progress) -> tuple[dict[str, Cohort], list[Subject]]:
+    cohorts = plan.cohorts()
+    subjects = load_cohorts(cohorts.values(), plan.bundles()["refiner"].config("train")["classes"])
+    for name, cohort in cohorts.items():
+        if cohort.unlabelled:
+            progress.note(f"{name}: skipping the scans without a label: {', '.join(cohort.unlabelled)}.")
+        if not cohort.validate:
+            progress.note(f"{name} trains, but has no subject for validation.")
+    return cohorts, subjects
+
+
+def _simulate_sites(plan: Plan, progress: Progress) -> tuple[dict[str, Cohort], list[Subject]]:
+    progress.note("No sites are given, so three simulated hospitals are made for a demo.")
+    for name, site in plan.settings.sites.items():
+        simulate_hospital(name, site.path)
+    return _read_sites(plan, progress)
+
+
+@contextmanager
+def _quiet_libraries() -> Iterator[None]:
+    """MONAI logs each call to stdout, and warns of configs from a server. These are the installed ones."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "executing the bundle config")
+            yield
+    finally:
+        logging.disable(before)
