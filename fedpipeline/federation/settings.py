@@ -56,7 +56,7 @@ class SiteSettings(Section):
     path: Path
     train: Names | None = None
     validation: Names | None = Field(None, alias="validate")
-    labels: dict[Literal["background", "csf", "gm", "wm"], Values] = Field(default=dict(VALUES), validate_default=True)  # type: ignore[arg-type]
+    labels: dict[Literal["background", "csf", "gm", "wm"], Values] = Field(default=dict(VALUES), validate_default=True)
 
     @model_validator(mode="after")
     def _one_meaning_each(self) -> Self:

@@ -136,7 +136,7 @@ class PyramidPooling(nn.Module):
             spread = (rows[:, None, :, None] * columns[None, :, None, :]).flatten(2).flatten(0, 1)
             means = (spread / spread.sum(1, keepdim=True)) @ pixels
             context = context + spread.T @ F.relu(means @ self.weight[index])
-        return context.transpose(1, 2).unflatten(2, (x.shape[2], x.shape[3]))
+        return context.transpose(1, 2).reshape(x.shape)
 
 
 def overlaps(bins: int, size: int, like: Tensor) -> Tensor:

@@ -81,7 +81,7 @@ class ThreshNet(nn.Module):
         if self.histogram:
             features = torch.cat([features, self._histogram(view)], 1)
         hidden = self.dense(features)
-        advantage = self.advantage(hidden).float().unflatten(1, (self.classes, 2, self.levels))
+        advantage = self.advantage(hidden).float().reshape(-1, self.classes, 2, self.levels)
         return self.value(hidden).float()[:, :, None, None] + advantage - advantage.mean(3, keepdim=True)
 
     def choose(self, view: Tensor) -> Tensor:

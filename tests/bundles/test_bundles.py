@@ -1,0 +1,108 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import monai.bundle
+import pytest
+import torch
+from monai.fl.client import MonaiAlgo
+from monai.fl.utils.exchange_object import ExchangeObject
+
+import fedpipeline
+from fedpipeline.machine import shipped_bundle
+from fedpipeline.training.bundle import CONFIGS, Bundle
+from tests.phantoms import make_site, voxels_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:(parsing config_file|executing the bundle config)")
+each_bundle = pytest.mark.parametrize("name", ["threshnet", "refiner"])
+
+
+def weights_of(root):
+    return torch.load(root / "models/model.pt")
+
+
+def carries(refiner, threshnet):
+    carried = weights_of(refiner)
+    return all(torch.equal(carried[f"threshnet.{key}"], value) for key, value in weights_of(threshnet).items())
+
+
+@each_bundle
+def test_the_training_command_runs_on_demo_data_and_leaves_the_bundle_alone(name, tmp_path):
+    shutil.copytree(shipped_bundle(name).parent, tmp_path / "bundles")
+    command = f"-m monai.bundle run training --config_file bundles/{name}/configs/train.json --epochs 1 --steps 5"
+    done = subprocess.run([sys.executable, *command.split()], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert '"simulated": true' in done.stdout
+    stored, shipped = (root / name / "models/model.pt" for root in (tmp_path / "bundles", shipped_bundle(name).parent))
+    assert stored.read_bytes() == shipped.read_bytes()
+    trained = tmp_path / "runs" / name / "bundles"
+    assert "simulated" in (trained / name / "docs/README.md").read_text()
+    assert carries(trained / "refiner", trained / name if name == "threshnet" else shipped_bundle("threshnet"))
+
+
+@each_bundle
+def test_inference_gives_segments_mask_and_evaluate_its_dice(name, brain, tmp_path, capsys):
+    configs = shipped_bundle(name) / "configs"
+    monai.bundle.run("inference", config_file=str(configs / "inference.json"), dataset_dir=brain, output_dir=tmp_path)
+    fedpipeline.segment(brain.parent.parent, tmp_path / "fast", model=shipped_bundle(name))
+    through_bundle, fast = (voxels_of(folder / "west-01_dseg.nii.gz") for folder in (tmp_path, tmp_path / "fast"))
+    assert (through_bundle != fast).sum() < 0.001 * (fast > 0).sum()
+
+    monai.bundle.run("evaluate", config_file=str(configs / "evaluate.json"), dataset_dir=brain.parent.parent)
+    printed = capsys.readouterr().out
+    reported = json.loads(printed[printed.rindex("{") :])["dice_wm"]
+    cases = fedpipeline.evaluate(tmp_path / "fast", brain.parent.parent).cases.values()
+    assert min(abs(reported - case["white matter"]["dice"]) for case in cases) < 0.001
+
+
+def test_a_moved_bundle_uses_its_own_weights(run, federation_file, tmp_path):
+    moved, scan = shutil.copytree(run.path / "bundles/refiner", tmp_path / "moved"), federation_file.parent / "north/01"
+    monai.bundle.run(config_file=str(moved / "configs/inference.json"), dataset_dir=scan, output_dir=tmp_path)
+    fedpipeline.segment(scan, tmp_path / "fast.nii", model=run.path)
+    assert (voxels_of(tmp_path / "01_dseg.nii.gz") != voxels_of(tmp_path / "fast.nii")).sum() < 5
+
+
+@each_bundle
+@pytest.mark.parametrize("stored", [False, True])
+def test_monais_own_checks_pass(name, stored, run, tmp_path):
+    root = run.path / "bundles" / name if stored else shipped_bundle(name)
+    files = {"meta_file": str(root / "configs/metadata.json"), "config_file": str(root / "configs/inference.json")}
+    monai.bundle.verify_metadata(files["meta_file"], Path(__file__).with_name("metadata_schema.json"))
+    monai.bundle.verify_net_in_out("network_def", **files)
+    monai.bundle.ckpt_export("network_def", str(tmp_path / "model.ts"), str(root / "models/model.pt"), **files)
+    network = Bundle(root).network().eval()
+    network.load_state_dict(weights_of(root))
+    slabs = torch.rand(2, 8 if name == "refiner" else 1, 56, 72)
+    torch.testing.assert_close(torch.jit.load(tmp_path / "model.ts")(slabs), network(slabs))
+
+
+@each_bundle
+def test_an_unmodified_monai_algo_trains_and_evaluates(name, tmp_path):
+    data = {"dataset_dir": str(make_site(tmp_path, [1, 2]))}
+    algo = MonaiAlgo(str(shipped_bundle(name)), train_kwargs=data | {"steps": 15}, eval_kwargs=dict(data))
+    algo.initialize()
+    weights, losses = Bundle(shipped_bundle(name)).network().state_dict(), []
+    for _ in range(3):
+        algo.train(ExchangeObject(weights=weights))
+        weights = {key: weights[key] + change for key, change in algo.get_weights().weights.items()}
+        losses.append(algo.trainer.state.metrics["loss"])
+    assert losses[-1] < losses[0]
+    assert algo.evaluate(ExchangeObject(weights=weights)).metrics["dice_gm"] > 0.5
+    algo.finalize()
+
+
+@pytest.mark.parametrize("preset", ["compact", "paper"])
+def test_the_configs_agree_on_the_model(preset):
+    threshnet, refiner = ([Bundle.shipped(n, preset).config(c) for c in CONFIGS] for n in ("threshnet", "refiner"))
+    for train, *others in (threshnet, refiner):
+        for key in ("classes", "planes", "context", "position", "sizes", "network_def"):
+            assert all(other[key] == train[key] for other in others), key
+        assert others[0]["validate"] == train["validate"]
+    assert all(config["threshnet_sizes"] == threshnet[0]["sizes"] for config in refiner)
+
+
+def test_the_shipped_weights_belong_together_and_are_small():
+    assert carries(shipped_bundle("refiner"), shipped_bundle("threshnet"))
+    assert sum(path.stat().st_size for path in shipped_bundle("refiner").parent.glob("*/models/*")) < 5e6

@@ -1,0 +1,67 @@
+"""Each mistake gives one message before any training, and leaves earlier results as they were."""
+
+import shutil
+
+import pytest
+
+from fedpipeline.federation.settings import checked, read_file
+from tests.phantoms import AFFINE, make_site, phantom, save
+
+GOOD = "sites:\n  north: north\n"
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def cut_off_scan(site):
+    scan = site / "01/01_T1w.nii.gz"
+    scan.write_bytes(scan.read_bytes()[:900])
+
+
+def moved_label(site):
+    save(site / "02/02_seg.nii.gz", phantom(2)[1], AFFINE * [2, 1, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("text", "damage", "status", "message"),
+    [
+        (GOOD, shutil.rmtree, 2, "north: no such folder"),
+        (GOOD, cut_off_scan, 1, "01_T1w.nii.gz cannot be read"),
+        (GOOD, moved_label, 1, "02_seg.nii.gz is on another grid"),
+        (GOOD + "round: 3", None, 2, "unknown setting 'round'. Did you mean 'rounds'?"),
+        ("sites:\n  north: {path: north, valdate: [01]}", None, 2, "Did you mean 'validate'?"),
+        (GOOD + "preset: compat", None, 2, "'compact' or 'paper'"),
+        (GOOD + "rounds: 0", None, 2, "`rounds` is '0'"),
+        (GOOD + "  north: south", None, 2, "line 3: 'north' is given twice"),
+        (GOOD + "format: 2", None, 2, "Upgrade fedpipeline"),
+        ("rounds: 3", None, 2, "`sites` is missing"),
+    ],
+)
+def test_a_mistake_is_named_and_nothing_is_lost(run, tmp_path, cli, text, damage, status, message):
+    site, out = make_site(tmp_path / "north", [1, 2]), shutil.copytree(run.path, tmp_path / "run")
+    (tmp_path / "federation.yaml").write_text(text)
+    if damage:
+        damage(site)
+    before = snapshot(tmp_path)
+    done = cli("run-federation", tmp_path / "federation.yaml", "--out", out, "--overwrite")
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (status, "", 1)
+    assert message in done.stderr
+    assert snapshot(tmp_path) == before
+
+
+def test_a_finished_run_and_a_folder_of_other_things_are_kept(run, federation_file, cli):
+    for out, flags, message in ((run.path, [], "finished run"), (federation_file.parent, ["--overwrite"], "neither")):
+        before = snapshot(out)
+        done = cli("run-federation", federation_file, "--compare", "--out", out, *flags)
+        assert done.returncode == 2
+        assert message in done.stderr
+        assert snapshot(out) == before
+
+
+def test_a_file_saved_on_windows_is_read_as_typed(tmp_path):
+    text = "sites:\r\n  01:\r\n    path: scans\\north\r\n    train: [01, 010, 1e3]\r\n  no: scans/south\r\n"
+    (file := tmp_path / "federation.yaml").write_bytes(text.encode("utf-8-sig"))
+    sites = checked(read_file(file), file).sites
+    assert list(sites) == ["01", "no"]
+    assert (sites["01"].path, sites["01"].train) == (tmp_path / "scans/north", ["01", "010", "1e3"])

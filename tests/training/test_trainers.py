@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+import torch
+from ignite.engine import Events
+
+from fedpipeline.errors import InputError
+from fedpipeline.imaging.cohort import find_cohort, load_record
+from fedpipeline.training import RandPatchd, RandSliced, Slicing, cascade, load_weights
+from fedpipeline.training.bundle import Bundle
+from fedpipeline.training.muon import orthogonalise
+from tests.phantoms import make_site
+
+
+@pytest.fixture(scope="module")
+def cohort(tmp_path_factory):
+    return find_cohort(make_site(tmp_path_factory.mktemp("site"), [1, 2]))
+
+
+def losses_of(bundle):
+    workflow = bundle.having(epochs=1, threshnet_weights=None).workflow()
+    workflow.initialize()
+    losses = []
+    workflow.trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda e: losses.append(e.state.output["loss"]))
+    workflow.trainer.run()
+    return losses
+
+
+@pytest.mark.parametrize(("name", "steps"), [("threshnet", 40), ("refiner", 16)])
+def test_the_paper_presets_loss_falls(cohort, name, steps):
+    losses = losses_of(Bundle.shipped(name, "paper").having(cohort=cohort, steps=steps, patch=40))
+    assert np.mean(losses[-4:]) < 0.8 * np.mean(losses[:4])
+
+
+def test_the_refiner_learns_in_bfloat16_too(cohort, monkeypatch):
+    monkeypatch.setattr(cascade, "autocast", lambda device: torch.autocast(device.type, torch.bfloat16))
+    losses = losses_of(Bundle.shipped("refiner", "compact").having(cohort=cohort, steps=12, patch=24, batch_size=4))
+    assert np.mean(losses[-3:]) < 0.8 * np.mean(losses[:3])
+
+
+@pytest.mark.parametrize("plane", ["axial", "coronal", "sagittal"])
+def test_a_focused_patch_holds_the_rarest_class_and_lies_on_its_label(cohort, plane):
+    subject = load_record(cohort.train[0], ["csf", "gm", "wm"])
+    sliced, patch = RandSliced(Slicing(planes=[plane], context=1), focus=1), RandPatchd(8)
+    for seed in range(20):
+        item = patch.set_random_state(seed)(sliced.set_random_state(seed)({"subject": subject}))
+        assert (item["label"] == 1).any()
+        np.testing.assert_array_equal(np.digitize(item["image"][1], [0.01, 0.47, 0.8]), item["label"])
+
+
+@pytest.mark.parametrize("shape", [(16, 99), (64, 9)])
+def test_muon_evens_out_singular_values(shape):
+    values = torch.linalg.svdvals(orthogonalise(torch.randn(shape, generator=torch.manual_seed(0))))
+    assert 0.6 < values.min() < values.max() < 1.25
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [({"other": torch.ones(1)}, "does not fit"), (torch.nn.ReLU(), "more than tensors")]
+)
+def test_a_foreign_checkpoint_is_refused(tmp_path, content, cause):
+    torch.save(content, tmp_path / "model.pt")
+    with pytest.raises(InputError, match=cause):
+        load_weights(Bundle.shipped("threshnet", "compact").network(), tmp_path / "model.pt")
