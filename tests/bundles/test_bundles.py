@@ -83,13 +83,12 @@ def test_an_unmodified_monai_algo_trains_and_evaluates(name, tmp_path):
     data = {"dataset_dir": str(make_site(tmp_path, [1, 2]))}
     algo = MonaiAlgo(str(shipped_bundle(name)), train_kwargs=data | {"steps": 15}, eval_kwargs=dict(data))
     algo.initialize()
-    weights, losses = Bundle(shipped_bundle(name)).network().state_dict(), []
+    weights = Bundle(shipped_bundle(name)).network().state_dict()
+    before = algo.evaluate(ExchangeObject(weights=weights)).metrics["dice_gm"]
     for _ in range(3):
         algo.train(ExchangeObject(weights=weights))
         weights = {key: weights[key] + change for key, change in algo.get_weights().weights.items()}
-        losses.append(algo.trainer.state.metrics["loss"])
-    assert losses[-1] < losses[0]
-    assert algo.evaluate(ExchangeObject(weights=weights)).metrics["dice_gm"] > 0.5
+    assert algo.evaluate(ExchangeObject(weights=weights)).metrics["dice_gm"] > max(before, 0.5)
     algo.finalize()
 
 
