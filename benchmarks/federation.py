@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import mean
 
 from benchmarks.process import measure
-from fedpipeline.reporting.summary import ROWS
+from fedpipeline.reporting.summary import columns, site_dice
 
 
 def main() -> None:
@@ -22,11 +22,11 @@ def main() -> None:
     cost = measure(sys.executable, "-m", "fedpipeline", "run-federation", *others, "--out", arguments.out)
     metrics = json.loads((arguments.out / "metrics.json").read_bytes())
     print(f"{cost.seconds:.0f} s, {cost.cpu_seconds:.0f} CPU-seconds, {cost.peak_mib:.0f} MiB")
-    print(f"Dice of {' / '.join(metrics['classes'])}, mean over sites" + " (simulated data)" * metrics["simulated"])
-    for label, arm, bundle, metric in ROWS:
-        if sites := [site[arm][bundle] for site in metrics["sites"].values() if site.get(arm)]:
-            dice = (mean(site[f"{metric}_{name}"] for site in sites) for name in metrics["classes"])
-            print(f"{label}: {' / '.join(f'{value:.4f}' for value in dice)}")
+    print(f"Dice of {' / '.join(columns(metrics))}, mean over sites" + " (simulated data)" * metrics["simulated"])
+    sites = [rows for site in metrics["sites"].values() if (rows := site_dice(metrics, site))]
+    for label in sites[0] if sites else ():
+        cells = zip(*(site[label] for site in sites), strict=True)
+        print(f"{label}: {' / '.join(f'{mean(cell):.4f}' if None not in cell else '-' for cell in cells)}")
 
 
 if __name__ == "__main__":

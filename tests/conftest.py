@@ -8,7 +8,7 @@ from hypothesis import settings
 import fedpipeline
 from fedpipeline.cli.commands import main
 from fedpipeline.imaging.simulation import simulate_hospital
-from tests.phantoms import make_site
+from tests.phantoms import make_site, make_stroke_site
 
 ROOT = Path(__file__).parent.parent
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -42,6 +42,21 @@ def federation_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def run(federation_file, tmp_path_factory):
     return fedpipeline.run_federation(federation_file, compare=True, out=tmp_path_factory.mktemp("run"))
+
+
+@pytest.fixture(scope="session")
+def stroke_file(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stroke")
+    make_stroke_site(folder / "north", [1, 2, 3])
+    make_stroke_site(folder / "south", [4, 5])
+    file = folder / "federation.yaml"
+    file.write_text("task: stroke\nrounds: 4\nsteps: 10\nsites:\n  north: north\n  south: south\n")
+    return file
+
+
+@pytest.fixture(scope="session")
+def stroke_run(stroke_file, tmp_path_factory):
+    return fedpipeline.run_federation(stroke_file, out=tmp_path_factory.mktemp("stroke-run"))
 
 
 @pytest.fixture

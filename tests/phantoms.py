@@ -36,3 +36,42 @@ def voxels_of(path):
 
 def dice(first, second):
     return 2 * (first & second).sum() / (first.sum() + second.sum())
+
+
+def stroke_phantom(seed=0, shape=(40, 44, 10)):
+    """DWI, Tmax and TTP in seconds, and a label of penumbra around a core."""
+    random = np.random.default_rng(seed)
+    places = np.stack(np.meshgrid(*(np.linspace(-1, 1, size) for size in shape), indexing="ij"), -1)
+    brain = np.linalg.norm(places, axis=-1) < 0.95
+    distance = np.linalg.norm((places - random.uniform(-0.3, 0.3, 3)) * [1, 1, 0.6], axis=-1)
+    label = ((distance < 0.45).astype(np.uint8) + (distance < 0.25)) * brain
+    means = {"dwi": [200, 200, 380], "tmax": [2.5, 9, 12], "ttp": [20, 27, 30]}
+    scans = {name: np.array(each)[label] * random.normal(1, 0.04, shape) * brain for name, each in means.items()}
+    return {name: voxels.astype(np.float32) for name, voxels in scans.items()}, label
+
+
+STROKE_AFFINE = np.diag([2.0, 2.0, 5.0, 1.0])
+
+
+def make_stroke_site(folder, seeds):
+    for seed in seeds:
+        scans, label = stroke_phantom(seed)
+        for ending, voxels in (scans | {"seg": label}).items():
+            save(folder / f"{seed:02}" / f"{seed:02}_{ending}.nii.gz", voxels, STROKE_AFFINE)
+    return folder
+
+
+def make_spes(folder, seeds, *, nested=False):
+    """ISLES 2015 SPES as on Zenodo or, `nested`, with a folder for each image and one label, OT."""
+    for seed in seeds:
+        scans, label = stroke_phantom(seed)
+        images = {"MR_DWI": scans["dwi"], "MR_Tmax": 10 * scans["tmax"], "MR_TTP": 10 * scans["ttp"]}
+        images |= {"MR_T1c": scans["dwi"], "MR_CBF": scans["dwi"]}
+        labels = {"corelabel": label == 2, "penumbralabel": label > 0, "mergedlabels": label * 7}
+        for number, (kind, voxels) in enumerate((images | ({"OT": label > 0} if nested else labels)).items()):
+            name = f"VSD.Brain.XX.O.{kind if kind in images else 'OT'}.{70000 + 10 * seed + number}"
+            place = (
+                f"{seed}/{name}/{name}.nii" if nested else f"Nr{seed}/{kind if kind in labels else ''}/{name}.000.nii"
+            )
+            save(folder / place, voxels.astype(np.float32), STROKE_AFFINE)
+    return folder

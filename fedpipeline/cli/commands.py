@@ -11,7 +11,6 @@ from typer import Argument, Option
 
 import fedpipeline
 from fedpipeline.errors import InputError, RunError, UsageError
-from fedpipeline.tissues import NAMES
 
 if TYPE_CHECKING:
     from fedpipeline.inference.segmentation import Segmentation
@@ -24,7 +23,7 @@ Threads = Annotated[int | None, Option(help="CPU cores to use.", show_default="a
 def run_federation(
     file: Annotated[Path | None, Argument(help="A federation file.")] = None,
     site: Annotated[list[str] | None, Option(metavar="NAME=DIR", help="A site and its folder. Repeat it.")] = None,
-    task: Annotated[str | None, Option(help="What to segment.", show_default="tissue")] = None,
+    task: Annotated[str | None, Option(help="tissue or stroke.", show_default="tissue")] = None,
     preset: Annotated[str | None, Option(help="compact or paper.", show_default="compact")] = None,
     rounds: Annotated[int | None, Option(help="Rounds to run, at most.")] = None,
     patience: Annotated[int | None, Option(help="Stop after this many rounds in which the loss did not fall.")] = None,
@@ -58,13 +57,14 @@ def run_federation(
 
 @app.command()
 def segment(
-    inputs: Annotated[list[Path], Argument(help="Skull-stripped T1 scans: files, case folders or folders of cases.")],
+    inputs: Annotated[list[Path], Argument(help="Skull-stripped scans: files, case folders or folders of cases.")],
     out: Annotated[Path, Option(help="A folder for masks and volumes.csv or, for one case, the mask's file.")],
     model: Annotated[Path | None, Option(help="A run folder.", show_default="the shipped weights")] = None,
+    task: Annotated[str | None, Option(help="tissue or stroke.", show_default="the model's")] = None,
     threads: Threads = None,
 ) -> None:
-    """Label ventricular CSF (1), grey matter (2) and white matter (3)."""
-    results = fedpipeline.segment(inputs, out, model=model, threads=threads, on_case=_show_case)
+    """Label ventricular CSF (1), grey (2) and white matter (3) or, with a stroke model, penumbra (1) and core (2)."""
+    results = fedpipeline.segment(inputs, out, model=model, task=task, threads=threads, on_case=_show_case)
     raise typer.Exit(any(result.problem for result in results))
 
 
@@ -72,12 +72,15 @@ def segment(
 def evaluate(
     predictions: Annotated[Path, Argument(help="A mask, or a folder of masks.")],
     truth: Annotated[Path, Argument(help="A label, or a folder of labels with the same case names.")],
+    classes: Annotated[
+        str | None, Option(help="Names of 1, 2, ..., as in penumbra,core.", show_default="the masks' own")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Score masks against the truth, per class and case."""
     from fedpipeline.cli.display import show_evaluation
 
-    evaluation = fedpipeline.evaluate(predictions, truth)
+    evaluation = fedpipeline.evaluate(predictions, truth, classes=classes.split(",") if classes else None)
     if as_json:
         print(json.dumps(asdict(evaluation), indent=2))
     elif evaluation.cases:
@@ -111,8 +114,9 @@ def _sites(pairs: list[str]) -> dict[str, str]:
 
 
 def _show_case(result: "Segmentation") -> None:
+    from fedpipeline.inference.volumes import in_words
+
     if result.mask:
-        volumes = ", ".join(f"{NAMES.get(key, 'whole brain')} {ml:.1f} mL" for key, ml in result.volumes.items())
-        print(f"{result.mask}: {volumes}", flush=True)
+        print(f"{result.mask}: {in_words(result.volumes)}", flush=True)
     if result.problem:
         print(f"{result.case} failed{' its quality check' * bool(result.mask)}: {result.problem}", file=sys.stderr)

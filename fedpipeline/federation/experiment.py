@@ -7,30 +7,33 @@ from typing import Any
 
 from fedpipeline.federation.embedded import EmbeddedTransport
 from fedpipeline.federation.messages import Scores
-from fedpipeline.federation.plan import Plan
 from fedpipeline.federation.progress import Progress
+from fedpipeline.federation.recipe import Recipe
 from fedpipeline.federation.rounds import RoundRecord, Rounds, training_loss
+from fedpipeline.federation.run_folder import RunFolder
 from fedpipeline.federation.site import Site
 from fedpipeline.federation.strategies import Alone, FedAvg, State, Strategy
 from fedpipeline.imaging.cohort import Cohort
 from fedpipeline.reporting.metrics import mean_scores
 from fedpipeline.reporting.report import write_report
-from fedpipeline.training.bundle import Bundle, complete, without_copy
-from fedpipeline.training.weights import copy_of
+from fedpipeline.training.bundle import Bundle, complete
 
 
 class Experiment:
     """Each of the three arms starts from the same weights, and resumes from its own checkpoint."""
 
-    def __init__(self, plan: Plan, cohorts: Mapping[str, Cohort], *, threads: int, progress: Progress) -> None:
-        self.settings, self.folder, self.bundles = plan.settings, plan.folder, plan.bundles()
+    def __init__(
+        self, recipe: Recipe, folder: RunFolder, cohorts: Mapping[str, Cohort], *, threads: int, progress: Progress
+    ) -> None:
+        self.settings, self.bundles, self.folder = recipe.settings, recipe.bundles, folder
+        self.start, self.strategy, self.own_models = recipe.first_state(), recipe.strategy, recipe.own_models()
         self.cohorts, self.threads, self.progress = cohorts, threads, progress
-        networks = {name: bundle.network(self.settings.seed) for name, bundle in self.bundles.items()}
-        self.start = State(models={name: copy_of(without_copy(n.state_dict())) for name, n in networks.items()})
         self.metrics: dict[str, Any] = {
             "finished": False,
             "simulated": any(cohort.simulated for cohort in cohorts.values()),
-            "classes": self.bundles["refiner"].config("train")["classes"],
+            "task": recipe.task.name,
+            "classes": list(recipe.task.classes),
+            "rule": recipe.task.rule,
             "sites": {name: {"train": len(c.train), "validate": len(c.validate)} for name, c in cohorts.items()},
             "rounds": [],
         }
@@ -39,7 +42,7 @@ class Experiment:
         """Train, store the results, and return the content of `metrics.json`."""
         settings = self.settings
         federation = replace(
-            self._rounds("federated", FedAvg(), self.cohorts, self.bundles, settings.rounds),
+            self._rounds("federated", self.strategy, self.cohorts, self.bundles, settings.rounds),
             patience=settings.patience,
             deadline=settings.deadline,
             quorum=settings.quorum,
@@ -80,6 +83,8 @@ class Experiment:
                 cohorts[name],
                 seed=self.settings.seed,
                 local_epochs=self.settings.local_epochs,
+                first_epochs=self.settings.first_epochs,
+                own_models=None if arm == "pooled" else self.own_models.get(name),
                 folder=self.folder.checkpoints / arm / f"site-{number}",  # a site's name may be no file name
                 on_step=partial(self.progress.step, name),
             )

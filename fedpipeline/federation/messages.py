@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 Action = Literal["train", "calibrate", "evaluate"]
-Models = dict[str, dict[str, Any]]  # bundle → name → tensor, or a ciphertext of one
+Models = dict[str, dict[str, Any]]  # bundle, or "discriminators" → name → tensor, or a ciphertext of one
 Scores = dict[str, dict[str, float]]  # bundle → metric → value
 
 
@@ -14,6 +14,7 @@ class Request:
     """What a site is to do with `models`: train them, recompute their batch-norm statistics, or validate them.
 
     `widths` gives the bundles whose layers have grown, and `frozen` the modules to hold still.
+    `proximal` is the weight of FedProx's term.
     """
 
     action: Action
@@ -21,6 +22,7 @@ class Request:
     models: Models
     widths: Mapping[str, Sequence[int]] = field(default_factory=dict)
     frozen: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    proximal: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from fedpipeline.errors import UsageError
+from fedpipeline.federation.recipe import Recipe
 from fedpipeline.federation.run_folder import RunFolder
-from fedpipeline.federation.settings import Settings, checked, read_file
+from fedpipeline.federation.settings import Settings, checked
+from fedpipeline.federation.settings_file import read_file
 from fedpipeline.imaging.cohort import Cohort, find_cohort
 from fedpipeline.imaging.simulation import HOSPITALS, subject_names
 from fedpipeline.storage import numbered
-from fedpipeline.training.bundle import TISSUE_BUNDLES, Bundle
 
 DEMO_DEFAULTS = {"rounds": 16, "validate_every": 0}
 
@@ -25,12 +26,6 @@ class Plan:
     def cohorts(self) -> dict[str, Cohort]:
         return _cohorts(self.settings)
 
-    def bundles(self) -> dict[str, Bundle]:
-        settings = self.settings
-        chosen = {key: value for key in ("steps", "planes") if (value := getattr(settings, key))}
-        epochs = settings.rounds * settings.local_epochs
-        return {name: Bundle.shipped(name, settings.preset).having(epochs=epochs, **chosen) for name in TISSUE_BUNDLES}
-
 
 def make_plan(file: Path | None, sites: Mapping[str, Path], arguments: Mapping[str, Any], out: Path | None) -> Plan:
     """`arguments` and `sites` take precedence over the file. With no file and no sites, plan the demo.
@@ -41,7 +36,10 @@ def make_plan(file: Path | None, sites: Mapping[str, Path], arguments: Mapping[s
     source = file or "settings"
     if demo := not file and not sites:
         folders = [out] if out else numbered(Path("runs/demo"))
-        plans = (Plan(checked(DEMO_DEFAULTS | content | _demo_sites(f), source), RunFolder(f), demo) for f in folders)
+        plans = (
+            Plan(checked(DEMO_DEFAULTS | content | _demo_sites(f, content.get("task")), source), RunFolder(f), demo)
+            for f in folders
+        )
     else:
         settings = _with_splits(checked(_with_sites(content, sites, source), source))
         plans = (Plan(settings, RunFolder(f), demo) for f in ([out] if out else numbered(Path("runs", settings.task))))
@@ -59,8 +57,8 @@ def _with_sites(content: dict[str, Any], sites: Mapping[str, Path], source: obje
     }
 
 
-def _demo_sites(run: Path) -> dict[str, Any]:
-    names = {hospital: subject_names(hospital) for hospital in HOSPITALS}
+def _demo_sites(run: Path, task: str | None) -> dict[str, Any]:
+    names = {hospital: subject_names(hospital, task or "tissue") for hospital in HOSPITALS}
     return {
         "sites": {
             h: {"path": (run / "simulated" / h).resolve(), "train": n[:-1], "validate": n[-1:]}
@@ -70,8 +68,9 @@ def _demo_sites(run: Path) -> dict[str, Any]:
 
 
 def _cohorts(settings: Settings) -> dict[str, Cohort]:
+    task = Recipe(settings).task
     return {
-        name: find_cohort(site.path, train=site.train, validate=site.validation, values=site.labels)  # type: ignore[arg-type]
+        name: find_cohort(site.path, task, train=site.train, validate=site.validation, values=site.labels)
         for name, site in settings.sites.items()
     }
 

@@ -14,7 +14,8 @@ from filelock import FileLock, Timeout
 from fedpipeline import __version__
 from fedpipeline.errors import UsageError
 from fedpipeline.federation.rounds import RoundRecord
-from fedpipeline.federation.settings import Settings, checked, read_file
+from fedpipeline.federation.settings import Settings, checked
+from fedpipeline.federation.settings_file import read_file
 from fedpipeline.federation.strategies import State
 from fedpipeline.storage import write_text
 from fedpipeline.training.weights import read_tensors, write_tensors

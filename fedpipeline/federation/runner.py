@@ -12,7 +12,8 @@ from typing import Any
 from fedpipeline.federation.experiment import Experiment
 from fedpipeline.federation.plan import Plan, make_plan
 from fedpipeline.federation.progress import Progress
-from fedpipeline.imaging.cohort import Cohort, load_cohorts
+from fedpipeline.federation.recipe import Recipe
+from fedpipeline.imaging.cohort import load_cohorts
 from fedpipeline.imaging.simulation import simulate_hospital
 from fedpipeline.imaging.subjects import Subject
 from fedpipeline.machine import usable_threads
@@ -65,28 +66,27 @@ def run_federation(
     folders = {name: Path(folder) for name, folder in (sites or {}).items()}
     plan = make_plan(Path(file) if file else None, folders, arguments, Path(out) if out else None)
     plan.folder.require_usable(plan.settings, overwrite=overwrite)
-    data = None if plan.demo else _read_sites(plan, progress)
+    ready = None if plan.demo else _prepare(plan, threads, progress)
     with plan.folder.claimed(plan.settings, overwrite=overwrite), _quiet_libraries():
-        cohorts, _subjects_in_use = data or _simulate_sites(plan, progress)
-        return Run(plan.folder.path, Experiment(plan, cohorts, threads=threads, progress=progress).run())
+        if plan.demo:
+            progress.note("No sites are given, so three simulated hospitals are made for a demo.")
+            for name, site in plan.settings.sites.items():
+                simulate_hospital(name, site.path, plan.settings.task)
+        experiment, _subjects_in_use = ready or _prepare(plan, threads, progress)
+        return Run(plan.folder.path, experiment.run())
 
 
-def _read_sites(plan: Plan, progress: Progress) -> tuple[dict[str, Cohort], list[Subject]]:
-    cohorts = plan.cohorts()
-    subjects = load_cohorts(cohorts.values(), plan.bundles()["refiner"].config("train")["classes"])
+def _prepare(plan: Plan, threads: int, progress: Progress) -> tuple[Experiment, list[Subject]]:
+    """Read and check all that the run needs, and write nothing."""
+    recipe, cohorts = Recipe(plan.settings), plan.cohorts()
+    experiment = Experiment(recipe, plan.folder, cohorts, threads=threads, progress=progress)
+    subjects = load_cohorts(cohorts.values(), recipe.task)
     for name, cohort in cohorts.items():
         if cohort.unlabelled:
             progress.note(f"{name}: skipping the scans without a label: {', '.join(cohort.unlabelled)}.")
         if not cohort.validate:
             progress.note(f"{name} trains, but has no subject for validation.")
-    return cohorts, subjects
-
-
-def _simulate_sites(plan: Plan, progress: Progress) -> tuple[dict[str, Cohort], list[Subject]]:
-    progress.note("No sites are given, so three simulated hospitals are made for a demo.")
-    for name, site in plan.settings.sites.items():
-        simulate_hospital(name, site.path)
-    return _read_sites(plan, progress)
+    return experiment, subjects
 
 
 @contextmanager

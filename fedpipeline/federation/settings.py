@@ -1,6 +1,7 @@
-"""The federation file: its keys, their defaults, and how mistakes in it are named."""
+"""A federation's settings: their keys, their defaults, and how mistakes in them are named."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -19,17 +20,38 @@ from pydantic import (
 
 from fedpipeline.errors import UsageError
 from fedpipeline.imaging.slices import Plane
-from fedpipeline.tissues import VALUES
+from fedpipeline.tasks import RULE, TISSUES, TaskName
 
 FORMAT = 1
-PRESET_DEFAULTS: dict[str, dict[str, int]] = {
-    "compact": {"rounds": 60, "local_epochs": 1, "validate_every": 15},
-    "paper": {"rounds": 100, "local_epochs": 10, "validate_every": 1, "patience": 3},
+TISSUE_DEFAULTS = {"strategy": "fedavg", "validate_every": 15, "rounds": 60, "local_epochs": 1}
+STROKE_DEFAULTS = {
+    "strategy": "matched",
+    "channels": ["dwi", "tmax", "ttp"],
+    "classes": ["penumbra", "core"],
+    "discriminators": "local",
+    "batch_norm": True,
+    "transposed": False,
 }
+DEFAULTS: dict[tuple[str, str], Mapping[str, Any]] = {
+    ("tissue", "compact"): TISSUE_DEFAULTS,
+    ("tissue", "paper"): TISSUE_DEFAULTS | {"rounds": 100, "local_epochs": 10, "validate_every": 1, "patience": 3},
+    ("stroke", "compact"): STROKE_DEFAULTS
+    | {"rounds": 60, "local_epochs": 1, "first_epochs": 3, "validate_every": 15, "matching": "fixed"},
+    ("stroke", "paper"): STROKE_DEFAULTS
+    | {"rounds": 20, "local_epochs": 200, "first_epochs": 230, "validate_every": 1, "matching": "growing"},
+}
+STROKE_ONLY = ("rule", "matching", "discriminators", "batch_norm", "transposed")
+MAX_CLASS_TEXT = 60  # characters; a mask's header names its classes
 
 AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Names = Annotated[list[str], AS_LIST]
 Values = Annotated[list[Annotated[int, Field(ge=0, lt=2**16)]], AS_LIST]
+# These reach bundle configs, where text that starts with $, @ or % would be run.
+Word = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
+Pattern = Annotated[str, Field(pattern=r"^[^$@%]*[^$@%./]$")]
+BY_NAME = BeforeValidator(
+    lambda v: dict.fromkeys(map(str, [v] if isinstance(v, str) else v)) if isinstance(v, str | list) else v
+)
 Count = Annotated[int, Field(ge=0)]
 
 
@@ -56,11 +78,12 @@ class SiteSettings(Section):
     path: Path
     train: Names | None = None
     validation: Names | None = Field(None, alias="validate")
-    labels: dict[Literal["background", "csf", "gm", "wm"], Values] = Field(default=dict(VALUES), validate_default=True)
+    labels: dict[str, Values] | None = None
+    start_from: Path | None = None
 
     @model_validator(mode="after")
     def _one_meaning_each(self) -> Self:
-        values = [value for each in self.labels.values() for value in each]
+        values = [value for each in (self.labels or {}).values() for value in each]
         if len(set(values)) < len(values):
             raise ValueError("`labels` gives one value two meanings")
         return self
@@ -68,11 +91,23 @@ class SiteSettings(Section):
 
 class Settings(Section):
     format: int = FORMAT
-    task: Literal["tissue"] = "tissue"
+    task: TaskName = "tissue"
     preset: Literal["compact", "paper"] = "compact"
+    channels: Annotated[dict[Word, Pattern | None], BY_NAME, Field(min_length=1)] | None = None
+    label: Pattern | dict[Word, Pattern] | None = None
+    classes: Annotated[list[Word], AS_LIST, Field(min_length=1)] | None = None
+    rule: str | None = None
+    strategy: Literal["fedavg", "fedprox", "matched", "fedma"]
+    weighted: bool
+    proximal: PositiveFloat | None = None
+    matching: Literal["fixed", "growing"] | None = None
+    discriminators: Literal["none", "shared", "local"] | None = None
+    batch_norm: bool | None = None
+    transposed: bool | None = None
     rounds: PositiveInt
     patience: Count = 0
     local_epochs: PositiveInt
+    first_epochs: PositiveInt
     steps: PositiveInt | None = None
     planes: Annotated[list[Plane], AS_LIST, Field(min_length=1)] | None = None
     validate_every: Count
@@ -83,69 +118,66 @@ class Settings(Section):
     sites: Annotated[dict[str, SiteSettings], Field(min_length=1)]
     versions: dict[str, str] = Field(default_factory=dict)  # a record in run folders, with no effect
 
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if problem := next(self._misfits(), None):
+            raise ValueError(problem)
+        return self
+
+    def _misfits(self) -> Iterator[str]:
+        classes, channels = self.classes or list(TISSUES), list(self.channels or ["t1"])
+        if self.task == "tissue":
+            yield from (f"`{key}` is for `task: stroke` only." for key in STROKE_ONLY if getattr(self, key) is not None)
+            if self.strategy in ("matched", "fedma"):
+                yield f"`{self.strategy}` is for `task: stroke` only. Use fedavg or fedprox."
+            if len(channels) > 1 or classes != [name for name in TISSUES if name in classes]:
+                yield "`task: tissue` reads one channel and labels csf, gm, wm, in that order. Try `task: stroke`."
+        if len(set(classes)) < len(classes) or "background" in classes or len(",".join(classes)) > MAX_CLASS_TEXT:
+            yield f"`classes` must differ, omit the background, and total at most {MAX_CLASS_TEXT} characters."
+        if any(name.startswith("label") for name in channels):
+            yield "a channel's name cannot start with 'label'. Give the label's pattern as `label`."
+        if isinstance(self.label, dict) and set(self.label) != set(classes):
+            yield f"`label` must be one pattern, or one for each of {classes}."
+        if self.rule and not ((match := RULE.fullmatch(self.rule)) and match[1] in channels):
+            yield f"`rule` is '{self.rule}', but must compare one of {channels} with a number, as in 'tmax > 6'."
+        if self.proximal and self.strategy != "fedprox":
+            yield "`proximal` is for `strategy: fedprox` only."
+        known = ["background", *(TISSUES if self.task == "tissue" else classes)]
+        for name, site in self.sites.items():
+            yield from (
+                f"sites.{name}: `labels` names '{k}', which is none of {known}."
+                for k in site.labels or ()
+                if k not in known
+            )
+
     def as_yaml(self) -> str:
         content = self.model_dump(mode="json", by_alias=True, exclude_none=True)
         return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=None)
 
 
-class _AsTyped(yaml.SafeLoader):
-    """Leaves scalars as text, so that a subject `01` or a site `no` keeps its name, and refuses a repeated key."""
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-def read_file(path: Path) -> dict[str, Any]:
-    """A federation file's content, unchecked but for its format, with its sites' paths made absolute."""
-    try:
-        content = yaml.load(path.read_bytes(), _AsTyped)
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}. Give the path of a federation file.") from error
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path}, line {line}: {error.problem}. Correct the YAML there.") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    if not isinstance(content, dict):
-        raise UsageError(f"{path} holds no settings. It needs at least `sites:`, with a `name: folder` under it.")
-    if str(content.get("format", FORMAT)) != str(FORMAT):
-        raise UsageError(
-            f"{path} has format {content['format']}, but this release reads {FORMAT}. Upgrade fedpipeline."
-        )
-    if isinstance(content.get("sites"), dict):
-        content["sites"] = {name: _located(site, path.parent) for name, site in content["sites"].items()}
-    return content
-
-
-def _located(site: Any, folder: Path) -> Any:
-    site = {"path": site} if isinstance(site, str) else site
-    if isinstance(site, dict) and isinstance(site.get("path"), str):
-        return site | {"path": (folder / Path(site["path"].replace("\\", "/")).expanduser()).resolve()}
-    return site
-
-
 def checked(content: Mapping[str, Any], source: object) -> Settings:
     """Fill in the preset's defaults, and name every mistake, as one of `source`."""
     given = {key: value for key, value in content.items() if value is not None}
+    given = {
+        **DEFAULTS.get((str(given.get("task", "tissue")), str(given.get("preset", "compact"))), TISSUE_DEFAULTS),
+        **given,
+    }
+    given.setdefault("first_epochs", given["local_epochs"])
+    given.setdefault("weighted", given["strategy"] in ("fedavg", "fedprox"))
+    if given["strategy"] == "fedprox":
+        given.setdefault("proximal", 0.01)
+    if given.get("task") == "stroke" and isinstance(given["channels"], list | dict) and "tmax" in given["channels"]:
+        given.setdefault("rule", "tmax > 6")
     try:
-        return Settings.model_validate(
-            PRESET_DEFAULTS.get(str(given.get("preset")), PRESET_DEFAULTS["compact"]) | given
-        )
+        return Settings.model_validate(given)
     except ValidationError as error:
         raise UsageError("\n".join(f"{source}: {_in_words(problem)}" for problem in error.errors())) from error
 
 
 def _in_words(problem: Mapping[str, Any]) -> str:
-    where = ".".join(str(part) for part in problem["loc"] if part != "[key]")
+    where = ".".join(
+        str(part) for part in problem["loc"] if part != "[key]" and not re.match(r"constrained-|\w+[-\w]*\[", str(part))
+    )
     if problem["type"] == "value_error":
         return f"{where}: {problem['ctx']['error']}" if where else str(problem["ctx"]["error"])
     if problem["type"] == "missing":

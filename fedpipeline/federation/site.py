@@ -26,10 +26,11 @@ class AbortedError(Exception):
 
 
 class Site(ClientAlgo):
-    """Keeps its optimisers and replay buffer in `folder`, and hands out only weights, counts and scores.
+    """Keeps its optimisers, replay buffer and discriminators in `folder`. It sends weights, counts and scores.
 
     Args:
-        local_epochs: epochs of each bundle in a round.
+        local_epochs: epochs of each bundle in a round; `first_epochs` in round 0.
+        own_models: weights that the site has already trained. It starts round 0 from them.
         on_step: called with the share of the round's steps that is done.
     """
 
@@ -42,15 +43,18 @@ class Site(ClientAlgo):
         seed: int,
         local_epochs: int,
         folder: Path,
+        first_epochs: int | None = None,
+        own_models: Models | None = None,
         on_step: Callable[[float], None] = lambda share: None,
     ) -> None:
         self.name, self.bundles, self.cohort = name, bundles, cohort
         self.seed = zlib.crc32(f"{seed}/{name}".encode())
         self.local_epochs, self.folder, self.on_step = local_epochs, folder, on_step
+        self.first_epochs, self.own_models = first_epochs or local_epochs, own_models or {}
         self.algos: dict[str, MonaiAlgo] = {}
         self.widths: dict[str, list[int]] = {}
         self.next_round: int | None = None  # the round that the state in memory leads into
-        self.steps_done = 0
+        self.steps_done, self.steps_due = 0, 1
         self.aborted = Event()
 
     @property
@@ -67,7 +71,7 @@ class Site(ClientAlgo):
         if request.action == "evaluate":
             return Reply(scores=self.evaluate(data).metrics, seconds=time.monotonic() - started)
         if request.action == "train":
-            self.train(data, {"round": request.round, "frozen": request.frozen})
+            self.train(data, vars(request))
         else:
             self._calibrate(request.models, request.round)
         update = self.get_weights()
@@ -88,25 +92,33 @@ class Site(ClientAlgo):
 
     def train(self, data: ExchangeObject, extra: dict[str, Any] | None = None) -> None:
         """Train each bundle in turn, so that the refiner sees the masks of this round's ThreshNet."""
-        round_, frozen = (extra or {}).get("round", self.next_round or 0), (extra or {}).get("frozen", {})
+        extra = extra or {}
+        round_ = extra.get("round", self.next_round or 0)
         if round_ != self.next_round:
             self._resume(round_)
-        models, self.next_round, self.steps_done = dict(data.weights or {}), None, 0
+        models = {**(data.weights or {}), **(self.own_models if round_ == 0 else {})}
+        epochs = self.local_epochs if round_ else self.first_epochs
+        self.next_round, self.steps_done = None, 0
+        self.steps_due = epochs * sum(len(trainer.data_loader) for trainer in self.trainers.values())
         for name, trainer in self.trainers.items():
-            trainer.go_to_epoch(round_ * self.local_epochs)
-            trainer.freeze(frozen.get(name, ()))
+            self._prepare(trainer, models, round_)
+            trainer.freeze(extra.get("frozen", {}).get(name, ()))
+            trainer.proximal, self.algos[name].local_epochs = extra.get("proximal", 0.0), epochs
             self.algos[name].train(ExchangeObject(weights=complete(name, models)))
             models[name] = self.algos[name].get_weights().weights
         self._save(round_)
         self.next_round = round_ + 1
 
     def get_weights(self, extra: dict[str, Any] | None = None) -> ExchangeObject:
-        return ExchangeObject(
-            weights={name: copy_of(without_copy(algo.get_weights().weights)) for name, algo in self.algos.items()},
-            weight_type=WeightType.WEIGHTS,
-            metrics={name: dict(trainer.state.metrics) for name, trainer in self.trainers.items()},
-            statistics={name: trainer.data_loader.slices for name, trainer in self.trainers.items()},
-        )
+        weights: Models = {}
+        samples: dict[str, int] = {}
+        for name, trainer in self.trainers.items():
+            parts = {name: without_copy(self.algos[name].get_weights().weights)}
+            parts |= {companion: network.state_dict() for companion, network in trainer.companions.items()}
+            weights |= {part: copy_of(tensors) for part, tensors in parts.items()}
+            samples |= dict.fromkeys(parts, trainer.data_loader.slices)
+        scores = {name: dict(trainer.state.metrics) for name, trainer in self.trainers.items()}
+        return ExchangeObject(weights=weights, weight_type=WeightType.WEIGHTS, metrics=scores, statistics=samples)
 
     def evaluate(self, data: ExchangeObject, extra: dict[str, Any] | None = None) -> ExchangeObject:
         scores: Scores = {}
@@ -133,15 +145,20 @@ class Site(ClientAlgo):
             engine.add_event_handler(Events.ITERATION_STARTED, self._heed_abort)
         return algo
 
+    def _prepare(self, trainer: SliceTrainer, models: Models, round_: int) -> None:
+        trainer.go_to_epoch(round_ and self.first_epochs + (round_ - 1) * self.local_epochs)
+        for name, network in trainer.companions.items():
+            network.load_state_dict(models[name])
+
     def _calibrate(self, models: Models, round_: int) -> None:
         for name, trainer in self.trainers.items():
             trainer.network.load_state_dict(complete(name, models))
-            trainer.go_to_epoch(round_ * self.local_epochs)
+            self._prepare(trainer, models, round_)
             trainer.calibrate()
 
     def _count_step(self) -> None:
         self.steps_done += 1
-        self.on_step(self.steps_done / self.local_epochs / sum(len(t.data_loader) for t in self.trainers.values()))
+        self.on_step(self.steps_done / self.steps_due)
 
     def _heed_abort(self) -> None:
         if self.aborted.is_set():
@@ -166,5 +183,6 @@ class Site(ClientAlgo):
         if saved := self._saved_before(round_):
             state = read_tensors(saved[-1])
             for name, trainer in self.trainers.items():
-                if state["widths"].get(name) == self.widths.get(name):
-                    trainer.load_local_state(state["trainers"][name])
+                if state["widths"].get(name) != self.widths.get(name):
+                    state["trainers"][name]["optimizer"] = trainer.optimizer.state_dict()
+                trainer.load_local_state(state["trainers"][name])

@@ -42,16 +42,26 @@ class Strategy:
         raise NotImplementedError
 
 
+@dataclass(frozen=True, kw_only=True)
 class FedAvg(Strategy):
-    """Equations 1 and 2: each model's mean over sites, weighted by that model's own sample counts."""
+    """Each model's mean over sites, `weighted` by that model's own sample counts or not. With `proximal`, FedProx."""
+
+    weighted: bool = True
+    proximal: float = 0.0
+
+    def request(self, state: State, site: str) -> Request:
+        return replace(super().request(state, site), proximal=self.proximal)
 
     def aggregate(self, state: State, updates: Mapping[str, Reply]) -> State:
         replies = [updates[site] for site in sorted(updates)]  # sums must not depend on who answered first
         models = {
-            name: weighted_mean([reply.models[name] for reply in replies], [reply.samples[name] for reply in replies])
+            name: weighted_mean(
+                [reply.models[name] for reply in replies],
+                [reply.samples[name] if self.weighted else 1 for reply in replies],
+            )
             for name in state.models
         }
-        return replace(state, models=models)
+        return replace(state, models=models, pending=None)
 
 
 class Alone(Strategy):

@@ -1,109 +1,167 @@
-"""Finding scans and their labels in a folder, by their names."""
+"""Grouping the files in a folder into cases."""
 
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedpipeline.errors import InputError, UsageError
+from fedpipeline.imaging.naming import LABEL, LABEL_FOLDERS, SEPARATORS, Naming, subject_in
 from fedpipeline.imaging.volume import image_suffix
+from fedpipeline.tasks import Task
 
-
-def _ending(words: str) -> re.Pattern[str]:
-    return re.compile(rf"(?:(?:^|[-_. ])(?:{words}))+$", re.IGNORECASE)
-
-
-LABEL_ENDING = _ending("d?seg|segmentation|labels?|mask|truth|gt")
-SCAN_ENDING = _ending("t1w?|image|img|scan|mri|mprage|brain|stripped")
-OTHER_ENDING = _ending("t2w?|flair|pd|dwi|adc|bold|ct|brain_?mask")
-LABEL_FOLDERS = {"labels", "labelstr", "labelsts", "masks"}
-SORTING_FOLDERS = LABEL_FOLDERS | {"images", "imagestr", "imagests", "scans", "anat"}
+SORTING_FOLDERS = LABEL_FOLDERS | {"images", "imagestr", "imagests", "scans", "anat", "dwi", "perf"}
+STROKE_HINT = "For stroke, no weights are shipped: train some with `run-federation --task stroke`, and pass --model."
 
 
 @dataclass(frozen=True)
 class Case:
-    """A subject's scan and the files that are named as its label."""
+    """A subject's files by role: a channel's name, or a label's."""
 
     name: str
-    scan: Path | None
-    labels: tuple[Path, ...] = ()
+    files: Mapping[str, Sequence[Path]]
 
     @property
-    def label(self) -> Path | None:
-        if len(self.labels) > 1:
-            raise InputError(f"{self.name} has several labels: {', '.join(map(str, self.labels))}. Keep one.")
-        return self.labels[0] if self.labels else None
+    def labelled(self) -> bool:
+        return any(role.startswith(LABEL) for role in self.files)
+
+    def scanned(self, task: Task) -> bool:
+        return any(channel in self.files for channel in task.channels)
+
+    def scans(self, task: Task) -> list[Path]:
+        """One file for each channel, in the task's order."""
+        return [self._one(channel, task.channels[channel] or f"*_{channel}.nii.gz") for channel in task.channels]
+
+    def label(self, task: Task) -> Path | dict[str, Path]:
+        """A mask for each class if the case has such, or else its one label map."""
+        if any(role.startswith(f"{LABEL}:") for role in self.files):
+            return {name: self._one(f"{LABEL}:{name}", f"*_{name}.nii.gz") for name in task.classes}
+        return self._one(LABEL, "*_seg.nii.gz")
+
+    def _one(self, role: str, pattern: str) -> Path:
+        paths, what = self.files.get(role, ()), role.replace(":", " of ")
+        if not paths:
+            raise InputError(f"{self.name} has no {what}: nothing like {pattern} goes with {_any_file(self)}. Add it.")
+        if len(paths) > 1:
+            raise InputError(f"{self.name} has several files as its {what}: {', '.join(map(str, paths))}. Keep one.")
+        return paths[0]
 
 
-def find_cases(folder: Path) -> list[Case]:
-    """The cases under `folder`, by name. They may have a folder each or lie side by side."""
+def find_cases(folder: Path, task: Task, files: Sequence[Path] | None = None) -> list[Case]:
+    """The cases under `folder`, or among its `files`. They may have a folder each or lie side by side."""
     if not folder.is_dir():
         raise UsageError(f"{folder}: no such folder. Check the path.")
-    groups: dict[tuple[str, ...], dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    labels = set()
-    for path in _images(folder):
-        parents = path.relative_to(folder).parts[:-1]
-        if OTHER_ENDING.search(_stem(path)):
-            continue
-        if LABEL_ENDING.search(_stem(path)) or LABEL_FOLDERS & {parent.lower() for parent in parents}:
-            labels.add(path)
-        place = tuple(parent for parent in parents if parent.lower() not in SORTING_FOLDERS)
-        groups[place][_subject(path)].append(path)
-
+    relative = [path.relative_to(folder) for path in (_images(folder) if files is None else files)]
+    naming = Naming(task, relative)
+    named = {path: reading for path in relative if (reading := naming.read(path))}
+    groups = _by_folder(_by_subject(named, loosely=bool(naming.patterns)), named)
     cases = []
-    for place, subjects in groups.items():
-        files = [path for paths in subjects.values() for path in paths]
-        if len(files) == 2 and len(labels.intersection(files)) == 1 and "" in subjects:
-            subjects = {"": files}  # such as study7.nii.gz beside label.nii.gz
-        for subject, paths in subjects.items():
-            name = subject or (place[-1] if place else folder.resolve().name)
-            scans = [path for path in paths if path not in labels]
-            if len(scans) > 1:  # nothing says which of them a label belongs to
-                cases += [Case(_stem(scan), scan) for scan in scans]
-            else:
-                cases.append(Case(name, scans[0] if scans else None, tuple(p for p in paths if p in labels)))
+    for group in groups:
+        roles = defaultdict(list)
+        for path in group:
+            roles[named[path][0]].append(folder / path)
+        subjects = {named[path][1] for path in group}
+        place = _place(Path(os.path.commonpath([path.parent for path in group])))
+        # Files that only their folder holds together are named after it.
+        subject = min(subjects - {""}, key=len, default="") if "" not in subjects or not place else ""
+        cases.append(Case(subject or (place[-1] if place else folder.resolve().name), dict(roles)))
     return sorted(named_apart(cases), key=lambda case: case.name)
 
 
-def find_scans(inputs: Sequence[Path]) -> list[Case]:
+def find_scans(inputs: Sequence[Path], task: Task) -> list[Case]:
     """The cases that files, case folders and folders of cases stand for, each once and named apart."""
-    cases: dict[Path, Case] = {}
     for path in inputs:
         if not path.exists():
             raise UsageError(f"{path}: no such file or folder. Check the path.")
-        found = find_cases(path) if path.is_dir() else [Case(case_name(path), path)]
-        scans = {Path(os.path.abspath(case.scan)): case for case in found if case.scan}
-        if not scans:
-            raise UsageError(f"{path} holds no T1 scan. Give image files, such as .nii.gz, or folders of them.")
-        cases |= scans
+    files = [Path(os.path.abspath(path)) for path in inputs if not path.is_dir()]
+    sources = {path: find_cases(path, task) for path in inputs if path.is_dir()}
+    if len(task.channels) == 1:
+        sources |= {path: [Case(case_name(path), dict.fromkeys(task.channels, (path,)))] for path in files}
+    elif files:
+        sources[files[0]] = find_cases(Path(os.path.commonpath([path.parent for path in files])), task, files)
+    cases: dict[Path, Case] = {}
+    for path, found in sources.items():
+        if not (scanned := [case for case in found if case.scanned(task)]):
+            wanted = ", ".join(pattern or f"*_{name}.nii.gz" for name, pattern in task.channels.items())
+            raise UsageError(
+                f"{path} holds no scan like {wanted}. {STROKE_HINT if task.name == 'tissue' else ''}".strip()
+            )
+        cases |= {_any_file(case): case for case in scanned}
     return named_apart(list(cases.values()))
 
 
 def case_name(path: Path) -> str:
     """The subject in a file's name or, for a name like `t1.nii.gz`, that of its folder."""
-    return _subject(path) or Path(os.path.abspath(path)).parent.name
+    return subject_in(path) or Path(os.path.abspath(path)).parent.name
 
 
 def named_apart(cases: Sequence[Case]) -> list[Case]:
     """Name cases that share a name after the part of their paths that differs."""
     alike = defaultdict(list)
     for case in cases:
-        alike[case.name.casefold()].append(Path(os.path.abspath(case.scan or case.labels[0])))
+        alike[case.name.casefold()].append(_any_file(case).parent)
+    shared = {name: os.path.commonpath(folders) for name, folders in alike.items() if len(folders) > 1}
     renamed, seen = [], Counter[str]()
     for case in cases:
-        name, paths = case.name, alike[case.name.casefold()]
-        if len(paths) > 1:
-            path = Path(os.path.abspath(case.scan or case.labels[0]))
-            folders = path.parent.relative_to(os.path.commonpath([other.parent for other in paths])).parts
-            name = "_".join(dict.fromkeys([*folders, name]))
+        name = case.name
+        if name.casefold() in shared:
+            name = "_".join(dict.fromkeys([*_place(_any_file(case).parent.relative_to(shared[name.casefold()])), name]))
         while seen[name.casefold()]:
             seen[name.casefold()] += 1
             name = f"{name}_{seen[name.casefold()]}"
         seen[name.casefold()] += 1
         renamed.append(replace(case, name=name))
     return renamed
+
+
+Named = Mapping[Path, tuple[str, str]]  # role and subject
+
+
+def _by_subject(named: Named, *, loosely: bool) -> list[list[Path]]:
+    """Join the files that name one subject: from any folders if that leaves no doubt, or else within each.
+
+    `loosely`, a name also joins the longest that starts it, since a pattern's `*` may take in more than the subject.
+    """
+    roles = defaultdict(set)
+    for role, subject in named.values():
+        roles[subject].add(role)
+    subjects = defaultdict(list)
+    for path, (_, subject) in named.items():
+        starts = [subject[: cut.start()] for cut in re.finditer(f"[{SEPARATORS}]", subject)] if loosely else []
+        subjects[next((s for s in starts[::-1] if s in roles and not roles[s] & roles[subject]), subject)].append(path)
+    groups = defaultdict(list)
+    for subject, paths in subjects.items():
+        unique = subject and len({named[path][0] for path in paths}) == len(paths)
+        for path in paths:
+            groups[subject, () if unique else _place(path.parent)].append(path)
+    return list(groups.values())
+
+
+def _by_folder(groups: list[list[Path]], named: Named) -> list[list[Path]]:
+    """Join all that a folder holds, if no role repeats and no two names disagree. The deepest folders go first."""
+    inside = defaultdict(list)
+    for group in groups:
+        common = Path(os.path.commonpath([path.parent for path in group]))
+        for folder in (common, *common.parents):
+            inside[folder].append(group)
+    for folder in sorted(inside, key=lambda folder: -len(folder.parts)):
+        held = [group for group in inside[folder] if group]
+        roles = [role for group in held for role in {named[path][0] for path in group}]
+        if len(roles) == len(set(roles)) and sum(any(named[path][1] for path in group) for group in held) <= 1:
+            for group in held[1:]:
+                held[0].extend(group)
+                group.clear()
+    return [group for group in groups if group]
+
+
+def _place(folder: Path) -> tuple[str, ...]:
+    return tuple(part for part in folder.parts if part.lower() not in SORTING_FOLDERS)
+
+
+def _any_file(case: Case) -> Path:
+    return Path(os.path.abspath(min(case.files.items(), key=lambda item: (item[0].startswith(LABEL), item[0]))[1][0]))
 
 
 def _images(folder: Path) -> Iterator[Path]:
@@ -118,11 +176,3 @@ def _images(folder: Path) -> Iterator[Path]:
         for path in (Path(parent, name) for name in sorted(files) if not name.startswith(".")):
             if image_suffix(path) not in ("", ".img"):  # an .img is reached through its .hdr
                 yield path
-
-
-def _stem(path: Path) -> str:
-    return path.name[: len(path.name) - len(image_suffix(path))]
-
-
-def _subject(path: Path) -> str:
-    return SCAN_ENDING.sub("", LABEL_ENDING.sub("", _stem(path)))

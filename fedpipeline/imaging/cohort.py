@@ -1,7 +1,7 @@
 """A site's labelled subjects, split into training and validation."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -9,7 +9,8 @@ from typing import Any
 
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.imaging.cases import find_cases
-from fedpipeline.imaging.subjects import USUAL_LABELS, LabelValues, Subject, load_subject
+from fedpipeline.imaging.subjects import Subject, SubjectFiles, load_subject
+from fedpipeline.tasks import Task, title
 
 VALIDATION_SHARE = 0.2
 SIMULATED_MARK = "SIMULATED.txt"  # a site folder that holds this file has its scores marked
@@ -28,22 +29,24 @@ class Cohort:
 
 def find_cohort(
     folder: Path,
+    task: Task,
     *,
     train: Sequence[str] | None = None,
     validate: Sequence[str] | None = None,
-    values: LabelValues = USUAL_LABELS,
+    values: Mapping[str, Sequence[int]] | None = None,
 ) -> Cohort:
     """Split the labelled cases in `folder` by subject.
 
     A list that is not given takes the other subjects. With neither, a fifth of them, chosen by name
     alone so that every seed validates on the same, is kept for validation.
     """
-    scans = [case for case in find_cases(folder) if case.scan]
-    cases = {case.name: case for case in scans if case.labels}
+    scanned = [case for case in find_cases(folder, task) if case.scanned(task)]
+    cases = {case.name: case for case in scanned if case.labelled}
     if not cases:
+        files = ", ".join(pattern or f"01_{name}.nii.gz" for name, pattern in task.channels.items())
         raise InputError(
-            f"{folder} holds {len(scans)} scans, none with a label. "
-            "A subject needs two files, such as sub-01_T1w.nii.gz and sub-01_seg.nii.gz."
+            f"{folder} holds {len(scanned)} scans, none with a label. "
+            f"A subject needs files like {files} and {task.label or '01_seg.nii.gz'}."
         )
     for name in [*(train or ()), *(validate or ())]:
         if name not in cases:
@@ -61,20 +64,35 @@ def find_cohort(
     if not train:
         raise UsageError(f"{folder}: no subject is left to train on. Validate on fewer.")
 
-    def records(names: Sequence[str]) -> list[Record]:
-        return [
-            {"name": n, "image": cases[n].scan, "label": cases[n].label, "values": values} for n in dict.fromkeys(names)
-        ]
+    records, problems = {}, []
+    for name in dict.fromkeys([*train, *validate]):
+        try:
+            records[name] = {
+                "name": name,
+                "image": cases[name].scans(task),
+                "label": cases[name].label(task),
+                "values": values,
+            }
+        except InputError as error:
+            problems.append(str(error))
+    if problems:
+        raise InputError("\n".join(problems))
+    split = ([records[name] for name in dict.fromkeys(names)] for names in (train, validate))
+    unlabelled = tuple(case.name for case in scanned if not case.labelled)
+    return Cohort(next(split), next(split), unlabelled, (folder / SIMULATED_MARK).exists())
 
-    unlabelled = tuple(case.name for case in scans if not case.labels)
-    return Cohort(records(train), records(validate), unlabelled, (folder / SIMULATED_MARK).exists())
+
+def scan_paths(record: Record) -> list[Path]:
+    """A record's `image` is a file for each channel or, for one channel, that file."""
+    return [Path(path) for path in (record["image"] if isinstance(record["image"], list) else [record["image"]])]
 
 
-def load_record(record: Record, classes: Sequence[str]) -> Subject:
-    return load_subject(Path(record["image"]), Path(record["label"]), classes, record.get("values", USUAL_LABELS))
+def load_record(record: Record, task: Task) -> Subject:
+    label = record["label"] if isinstance(record["label"], Mapping) else Path(record["label"])
+    return load_subject(SubjectFiles(task, scan_paths(record), label, record.get("values") or task.usual_labels))
 
 
-def load_cohorts(cohorts: Iterable[Cohort], classes: Sequence[str]) -> list[Subject]:
+def load_cohorts(cohorts: Iterable[Cohort], task: Task) -> list[Subject]:
     """Read every subject, and raise one error that lists all that is wrong with them."""
     problems: list[str] = []
     trained: list[Subject] = []
@@ -83,14 +101,19 @@ def load_cohorts(cohorts: Iterable[Cohort], classes: Sequence[str]) -> list[Subj
         for records, subjects in ((cohort.train, trained), (cohort.validate, validated)):
             for record in records:
                 try:
-                    subjects.append(load_record(record, classes))
+                    subjects.append(load_record(record, task))
                 except InputError as error:
                     problems.append(str(error))
-    seen = {subject.fingerprint: subject.files.scan for subject in trained}
+    seen = {subject.fingerprint: subject.files.scans[0] for subject in trained}
     problems += [
-        f"{subject.files.scan} is for validation, but is the same scan as {seen[subject.fingerprint]}. Remove one."
+        f"{subject.files.scans[0]} is for validation, but is the same scan as {seen[subject.fingerprint]}. Remove one."
         for subject in validated
         if subject.fingerprint in seen
+    ]
+    problems = problems or [
+        f"No training label marks any {title(name)}. Check the `classes`, and the sites' `labels`."
+        for channel, name in enumerate(task.classes, 1)
+        if not any((subject.label == channel).any() for subject in trained)
     ]
     if problems:
         raise InputError("\n".join(problems))

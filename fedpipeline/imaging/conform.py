@@ -3,22 +3,25 @@
 Training, `segment` and the bundles all call `conform` and `restore`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from nibabel import orientations
 
 from fedpipeline.errors import InputError
+from fedpipeline.imaging.intensities import foreground, scale_for_network, scale_t1
+from fedpipeline.imaging.sequences import on_first_grid
 from fedpipeline.imaging.volume import Volume
+from fedpipeline.tasks import Task
 
 RAS = orientations.axcodes2ornt("RAS")
 # Interpolation blurs boundaries, so an axis (R, A, S) whose voxel size in mm lies in its range is
-# left alone. Any other is resampled to 1 mm.
-KEPT_SPACING = ((0.8, 1.2), (0.8, 1.6), (0.8, 1.2))
+# left alone. Any other is resampled to the task's usual size.
+KEPT_SPACING = {"tissue": ((0.8, 1.2), (0.8, 1.6), (0.8, 1.2)), "stroke": ((0.9, 2.5), (0.9, 2.5), (0.9, np.inf))}
+USUAL_SPACING = {"tissue": 1.0, "stroke": 1.5}
 EXTENT_MM = (16, 512)
 MARGIN = 2  # voxels kept around the brain
-CEILING = 2.0  # conformed intensity at which hot voxels are cut
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,16 +33,20 @@ class Geometry:
     box: tuple[slice, ...]
     shape: tuple[int, ...]
 
+    def crop(self, voxels: np.ndarray) -> np.ndarray:
+        return np.asarray(orientations.apply_orientation(voxels, self.orientation))[self.box]
 
-def conform(scan: Volume) -> tuple[np.ndarray, Geometry]:
-    """Turn a skull-stripped scan to RAS, crop it to the brain and bring it near 1 mm.
 
-    The result is float32: 0 for background and 1 at the brain's 90th percentile, about white matter.
+def conform(scans: Sequence[Volume], task: Task) -> tuple[np.ndarray, Geometry]:
+    """Turn a case's skull-stripped sequences to RAS, crop them to the brain, and even out their scales.
+
+    The result is float32 (channel, X, Y, Z), with 0 for background. The first sequence gives the grid.
     """
+    scan = scans[0]
     orientation = orientations.io_orientation(scan.affine)
-    voxels = orientations.apply_orientation(scan.voxels, orientation)
     spacing = scan.spacing[np.argsort(orientation[:, 0])]
-    brain, background = _foreground(voxels)
+    stored_brain, background = foreground(scan.voxels)
+    brain = orientations.apply_orientation(stored_brain, orientation)
     if not brain.any():
         raise InputError(f"{scan.path} is blank: every voxel has the same value. Export the scan again.")
     box = _bounding_box(brain)
@@ -50,16 +57,23 @@ def conform(scan: Volume) -> tuple[np.ndarray, Geometry]:
             f"{EXTENT_MM[0]} to {EXTENT_MM[1]} mm. Check the voxel size in its header."
         )
     shape = tuple(
-        side.stop - side.start if low <= round(size, 3) <= high else round(mm)
-        for side, size, mm, (low, high) in zip(box, spacing, extent, KEPT_SPACING, strict=True)
+        side.stop - side.start if low <= round(size, 3) <= high else round(mm / USUAL_SPACING[task.name])
+        for side, size, mm, (low, high) in zip(box, spacing, extent, KEPT_SPACING[task.name], strict=True)
     )
-    image = _resample(_normalise(voxels[box], brain[box], background), shape)
-    return np.ascontiguousarray(image), Geometry(orientation, voxels.shape, box, shape)
+    if task.slice_size:
+        shape = (task.slice_size, task.slice_size, shape[2])
+    geometry = Geometry(orientation, brain.shape, box, shape)
+    if task.name == "tissue":
+        channels = [scale_t1(geometry.crop(scan.voxels), brain[box], background)]
+    else:
+        sequences = on_first_grid(list(task.channels), scans, stored_brain)
+        channels = [scale_for_network(name, geometry.crop(voxels)) for name, voxels in sequences.items()]
+    return np.array([_resample(channel, shape) for channel in channels], np.float32, order="C"), geometry
 
 
 def conform_label(label: np.ndarray, geometry: Geometry) -> np.ndarray:
     """Bring a label map on the scan's grid to the conformed grid."""
-    cropped = orientations.apply_orientation(label, geometry.orientation)[geometry.box]
+    cropped = geometry.crop(label)
     return _most_likely((cropped == value for value in range(int(cropped.max()) + 1)), geometry.shape)
 
 
@@ -74,16 +88,6 @@ def restore(probabilities: Iterable[np.ndarray], geometry: Geometry, values: np.
     return orientations.apply_orientation(mask, orientations.ornt_transform(RAS, geometry.orientation))
 
 
-def _foreground(voxels: np.ndarray) -> tuple[np.ndarray, float]:
-    """Where the brain is, and the value around it. However tight the field of view, corners lie outside."""
-    corners = np.nan_to_num(voxels[np.ix_(*[(0, -1)] * 3)], posinf=0, neginf=0)
-    background = np.sort(corners, axis=None)[3]
-    brain = voxels != background
-    if voxels.dtype.kind == "f":
-        brain &= np.isfinite(voxels)
-    return brain, float(background)
-
-
 def _bounding_box(brain: np.ndarray) -> tuple[slice, ...]:
     box = []
     for axis in range(3):
@@ -91,17 +95,6 @@ def _bounding_box(brain: np.ndarray) -> tuple[slice, ...]:
         filled = np.flatnonzero(areas > areas.max() / 1000)  # stray voxels must not widen the box
         box.append(slice(max(int(filled[0]) - MARGIN, 0), min(int(filled[-1]) + 1 + MARGIN, len(areas))))
     return tuple(box)
-
-
-def _normalise(voxels: np.ndarray, brain: np.ndarray, background: float) -> np.ndarray:
-    image = voxels.astype(np.float32)
-    darkest, dark, bright = np.percentile(image[brain], [0, 10, 90]).tolist()
-    # An offset or a z-score has moved the scanner's zero; the darkest brain voxel stands in for it.
-    zero = 0.0 if (background == 0 and dark > 0) or darkest == bright else darkest
-    image -= zero
-    image /= bright - zero
-    image[~brain] = 0
-    return image.clip(0, CEILING, out=image)
 
 
 def _most_likely(scores: Iterable[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Reading a label map, and laying it on the grid of the image that it belongs to."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
@@ -10,8 +11,29 @@ from nibabel import affines, orientations
 
 from fedpipeline.errors import InputError
 from fedpipeline.imaging.volume import Volume, read_volume
+from fedpipeline.tasks import Task
 
+LabelFiles = Path | Mapping[str, Path]  # one map of all classes, or a mask for each
 GRID_TOLERANCE = 0.1  # voxels; headers of one case differ by rounding
+
+
+def read_classes(
+    files: LabelFiles, classes: Sequence[str], values: Mapping[str, Sequence[int]], reference: Volume
+) -> np.ndarray:
+    """A map on the grid of `reference` that counts `classes` from 1. Other names in `values` are background.
+
+    Where the classes' own masks overlap the later one wins, which takes the core out of the penumbra.
+    """
+    if isinstance(files, Mapping):
+        masks = [
+            renumber(on_grid_of(read_label(files[name]), reference), {n: (1, 255)}, files[name])
+            for n, name in enumerate(classes, 1)
+        ]
+        return np.maximum.reduce(masks)
+    sources: dict[int, list[int]] = {}
+    for name, each in values.items():
+        sources.setdefault(classes.index(name) + 1 if name in classes else 0, []).extend(each)
+    return renumber(on_grid_of(read_label(files), reference), sources, files)
 
 
 def read_label(path: Path) -> Volume:
@@ -44,6 +66,17 @@ def on_grid_of(label: Volume, reference: Volume) -> np.ndarray:
     raise InputError(f"{label.path} is on another grid than {reference.path}: {cause}. Export both on one grid.")
 
 
+def as_mask(scan: Volume, voxels: np.ndarray, path: Path, task: Task) -> Volume:
+    """A mask on the scan's grid. Its header names the classes, and holds no text of the scan's."""
+    return replace(scan, voxels=voxels, path=path, note=f"{task.name} classes: {','.join(task.classes)}")
+
+
+def classes_of(mask: Volume) -> Task | None:
+    """The task that made a mask, as far as its header says."""
+    match = re.fullmatch(r"(tissue|stroke) classes: ([\w,]+)", mask.note)
+    return Task(name=match[1], classes=match[2].split(","), channels={}) if match else None  # type: ignore[arg-type]
+
+
 def renumber(voxels: np.ndarray, sources: Mapping[int, Sequence[int]], path: Path) -> np.ndarray:
     """Give each voxel the key of `sources` that lists its value. Any other value but 0 is an error."""
     unknown = np.iinfo(np.uint8).max
@@ -57,6 +90,6 @@ def renumber(voxels: np.ndarray, sources: Mapping[int, Sequence[int]], path: Pat
         known = sorted({0, *(value for values in sources.values() for value in values)})
         raise InputError(
             f"{path} holds the unknown label values {strange[:8]}; expected {known}. "
-            "Correct the file, or say what they mean under the site's `labels`."
+            "Correct the file, or in a federation file say what they mean under the site's `labels`."
         )
     return renumbered

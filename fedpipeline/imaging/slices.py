@@ -1,53 +1,70 @@
 """Cutting a conformed volume into the 2-D inputs of a network, and joining its outputs again."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
 Plane = Literal["sagittal", "coronal", "axial"]
 AXIS: dict[Plane, int] = {"sagittal": 0, "coronal": 1, "axial": 2}
-STRIDE = 8  # networks take heights and widths that are multiples of this
 
 
 @dataclass(frozen=True, kw_only=True)
 class Slicing:
     """What a network sees of a volume.
 
-    A slab's channels are `context` slices, the slice to label, `context` more, and, with `position`,
-    each pixel's place in the brain: distance from the midline, back to front, and bottom to top.
+    A slab's channels are `context` slices, the slice to label and `context` more, each with all its
+    `sequences`. With `position` there follows each pixel's place in the brain: distance from the midline,
+    back to front, and bottom to top. Its sides are multiples of `stride`.
     """
 
     planes: Sequence[Plane]
     context: int = 0
     position: bool = False
+    sequences: Sequence[str] = ("t1",)
+    stride: int = 8
 
-    @property
-    def channels(self) -> int:
-        return 2 * self.context + 1 + 3 * self.position
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Self:
+        """From the top-level keys of a bundle's config."""
+        return cls(
+            sequences=list(config["channels"]), **{k: config[k] for k in ("planes", "context", "position", "stride")}
+        )
 
     @property
     def channel_names(self) -> list[str]:
-        slices = [f"T1, slice {offset:+}" if offset else "T1" for offset in range(-self.context, self.context + 1)]
+        offsets = range(-self.context, self.context + 1)
+        slices = [f"{name}, slice {offset:+}" if offset else name for offset in offsets for name in self.sequences]
         return slices + ["distance from the midline", "back to front", "bottom to top"] * self.position
+
+    @property
+    def channels(self) -> int:
+        return (2 * self.context + 1) * len(self.sequences) + 3 * self.position
+
+    @property
+    def centre(self) -> slice:
+        """The channels that hold the slice to label."""
+        return slice(self.context * len(self.sequences), (self.context + 1) * len(self.sequences))
 
     def count(self, shape: Sequence[int]) -> int:
         """The number of slices in a volume of this shape."""
         return sum(shape[AXIS[plane]] for plane in self.planes)
 
     def slab(self, image: np.ndarray, plane: Plane, index: int) -> np.ndarray:
-        """The input for one slice: (channels, height, width), zero-padded at the end to the stride."""
+        """The input for one slice of (channel, X, Y, Z), zero-padded at the end to the stride."""
         stack = stacked(image, plane)
-        depth, height, width = stack.shape
-        slab = np.zeros((self.channels, height + -height % STRIDE, width + -width % STRIDE), np.float32)
+        depth, count, height, width = stack.shape
+        slab = np.zeros((self.channels, height + -height % self.stride, width + -width % self.stride), np.float32)
         for channel, neighbour in enumerate(range(index - self.context, index + self.context + 1)):
             if 0 <= neighbour < depth:
-                slab[channel, :height, :width] = stack[neighbour]
+                slab[channel * count : (channel + 1) * count, :height, :width] = stack[neighbour]
         if self.position:
             places = [np.arange(slab.shape[1])[:, None], np.arange(slab.shape[2])]
             places.insert(AXIS[plane], np.array(index))
-            right, front, top = ((2 * place + 1) / size - 1 for place, size in zip(places, image.shape, strict=True))
+            right, front, top = (
+                (2 * place + 1) / size - 1 for place, size in zip(places, image.shape[1:], strict=True)
+            )
             slab[-3], slab[-2], slab[-1] = np.abs(right), front, top
         return slab
 
@@ -63,18 +80,18 @@ class Slicing:
 
         Pass a pool's `map` to run batches side by side.
         """
-        batches = [(plane, start) for plane in self.planes for start in range(0, image.shape[AXIS[plane]], batch)]
+        batches = [(plane, start) for plane in self.planes for start in range(0, image.shape[1 + AXIS[plane]], batch)]
 
         def run(job: tuple[Plane, int]) -> np.ndarray:
             plane, start = job
-            depth, height, width = stacked(image, plane).shape
+            depth, _, height, width = stacked(image, plane).shape
             slabs = [self.slab(image, plane, index) for index in range(start, min(start + batch, depth))]
             return network(np.stack(slabs))[:, :, :height, :width]
 
         total = np.empty(0, np.float32)
         for (plane, start), output in zip(batches, map_(run, batches), strict=True):
             if not total.size:
-                total = np.zeros((output.shape[1], *image.shape), np.float32)
+                total = np.zeros((output.shape[1], *image.shape[1:]), np.float32)
             stacked(total, plane)[start : start + batch] += output
         total /= len(self.planes)
         return total

@@ -1,8 +1,8 @@
-"""A labelled scan, read, checked and conformed for training."""
+"""A labelled case, read, checked and conformed for training."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -11,22 +11,35 @@ import numpy as np
 
 from fedpipeline.errors import InputError
 from fedpipeline.imaging.conform import Geometry, conform, conform_label
-from fedpipeline.imaging.labels import on_grid_of, read_label, renumber
+from fedpipeline.imaging.intensities import foreground
+from fedpipeline.imaging.labels import LabelFiles, read_classes
+from fedpipeline.imaging.sequences import on_first_grid
 from fedpipeline.imaging.volume import Volume, read_volume
-from fedpipeline.tissues import NAMES, VALUES
+from fedpipeline.tasks import TISSUES, Task, title
 
-LabelValues = Mapping[str, Sequence[int]]
-USUAL_LABELS: LabelValues = {name: (value,) for name, value in VALUES.items()}
+
+@dataclass(frozen=True)
+class SubjectFiles:
+    """Where a subject is stored, and what its label's values mean."""
+
+    task: Task
+    scans: Sequence[Path]
+    label: LabelFiles
+    values: Mapping[str, Sequence[int]]
+
+    def read(self) -> tuple[list[Volume], np.ndarray]:
+        scans = [read_volume(path) for path in self.scans]
+        return scans, read_classes(self.label, self.task.classes, self.values, scans[0])
 
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """`image` and `label` are conformed. The label holds a model's channel numbers."""
+    """`image` (channel, X, Y, Z) and `label` are conformed. The label holds a model's output channels."""
 
     image: np.ndarray
     label: np.ndarray
     geometry: Geometry
-    files: "SubjectFiles" = field(repr=False)
+    files: SubjectFiles
 
     @cached_property
     def rarest_voxels(self) -> np.ndarray:
@@ -42,53 +55,44 @@ class Subject:
         return self.files.read()[1]
 
     @cached_property
+    def by_rule(self) -> np.ndarray:
+        """The lesion by the task's threshold rule, on the same grid."""
+        task, scans = self.files.task, self.files.read()[0]
+        brain = foreground(scans[0].voxels)[0]
+        return np.logical_and(task.by_rule(on_first_grid(list(task.channels), scans, brain)), brain)
+
+    @cached_property
     def fingerprint(self) -> bytes:
         return hashlib.sha256(self.image.data).digest()
-
-
-@dataclass(frozen=True)
-class SubjectFiles:
-    """Where a subject is stored, what its label values mean, and the classes to learn from them."""
-
-    scan: Path
-    label: Path
-    values: tuple[tuple[str, tuple[int, ...]], ...]
-    classes: tuple[str, ...]
-
-    def read(self) -> tuple[Volume, np.ndarray]:
-        scan = read_volume(self.scan)
-        channels: dict[int, list[int]] = {}
-        for name, values in self.values:
-            channels.setdefault(self.classes.index(name) + 1 if name in self.classes else 0, []).extend(values)
-        return scan, renumber(on_grid_of(read_label(self.label), scan), channels, self.label)
 
 
 _in_use: WeakValueDictionary[tuple[object, ...], Subject] = WeakValueDictionary()
 
 
-def load_subject(scan: Path, label: Path, classes: Sequence[str], values: LabelValues = USUAL_LABELS) -> Subject:
+def load_subject(files: SubjectFiles) -> Subject:
     """Read and check a subject. While it is in use, every bundle that asks for it gets the same copy."""
-    files = SubjectFiles(scan, label, tuple((name, tuple(v)) for name, v in values.items()), tuple(classes))
-    key = (files, *(path.is_file() and path.stat().st_mtime_ns for path in (scan, label)))
+    labels = files.label.values() if isinstance(files.label, Mapping) else [files.label]
+    key = (repr(files), *(path.is_file() and path.stat().st_mtime_ns for path in (*files.scans, *labels)))
     if (subject := _in_use.get(key)) is None:
-        volume, truth = files.read()
-        image, geometry = conform(volume)
+        scans, truth = files.read()
+        image, geometry = conform(scans, files.task)
         subject = Subject(image, conform_label(truth, geometry), geometry, files)
-        _check_tissues(subject)
+        if files.task.name == "tissue":
+            _check_tissues(subject)
         _in_use[key] = subject
     return subject
 
 
 def _check_tissues(subject: Subject) -> None:
     files, brightness = subject.files, {}
-    for channel, name in enumerate(files.classes, 1):
-        if (inside := subject.image[subject.label == channel]).size:
+    for channel, name in enumerate(files.task.classes, 1):
+        if (inside := subject.image[0][subject.label == channel]).size:
             brightness[name] = np.median(inside)
         elif name != "csf":
-            raise InputError(f"{files.label} marks no {NAMES[name]}. Check the file and the site's `labels`.")
+            raise InputError(f"{files.label} marks no {title(name)}. Check the file and the site's `labels`.")
     found = sorted(brightness, key=lambda name: brightness[name])
-    if found != sorted(brightness, key=lambda name: VALUES[name]):
+    if found != sorted(brightness, key=lambda name: TISSUES[name]):
         raise InputError(
-            f"{files.label} does not fit a T1: from dark to bright it marks {', '.join(NAMES[n] for n in found)}. "
-            f"Check that {files.scan.name} is a T1, and give swapped values under the site's `labels`."
+            f"{files.label} does not fit a T1: from dark to bright it marks {', '.join(map(title, found))}. "
+            f"Check that {files.scans[0].name} is a T1, and give swapped values under the site's `labels`."
         )

@@ -30,6 +30,7 @@ class Volume:
     affine: np.ndarray
     path: Path
     unit: str = "mm"
+    note: str = ""  # NIfTI's description, of at most 80 characters
 
     @property
     def affine_mm(self) -> np.ndarray:
@@ -82,6 +83,7 @@ def write_volume(volume: Volume) -> None:
         else:
             image = nib.Nifti1Image(volume.voxels, volume.affine)
             image.header.set_xyzt_units(volume.unit)
+            image.header["descrip"] = volume.note
             image.to_filename(draft)
 
 
@@ -97,10 +99,11 @@ def _spatial_shape(path: Path, shape: tuple[int, ...]) -> tuple[int, ...]:
 def _read_with_nibabel(path: Path) -> Volume:
     image: Any = nib.load(path, mmap=False)
     shape = _spatial_shape(path, tuple(map(int, image.shape)))
-    unit = "mm"
+    unit, note = "mm", ""
     if isinstance(image, nib.Nifti1Pair):
         unit = image.header.get_xyzt_units()[0].replace("unknown", "mm")
-    return Volume(np.asarray(image.dataobj).reshape(shape), image.affine, path, unit)
+        note = image.header["descrip"].item().decode(errors="replace")
+    return Volume(np.asarray(image.dataobj).reshape(shape), image.affine, path, unit, note)
 
 
 def _read_with_itk(path: Path) -> Volume:

@@ -2,14 +2,22 @@
 
 from collections.abc import Mapping
 
-from fedpipeline.tissues import NAMES
+import numpy as np
+
+from fedpipeline.imaging.conform import Geometry
+from fedpipeline.tasks import title
 
 BRAIN_ML = (700, 2400)  # a stripped brain, from a child's to a large adult's with a rim of CSF
+MOST_FILL = 0.7  # of its bounding box; a brain fills about half, a head with noise around it nearly all
 TISSUE_SHARE = {"gm": (0.25, 0.8), "wm": (0.15, 0.6)}  # of that volume
 
 
-def doubt(volumes: Mapping[str, float], foreground_ml: float) -> str | None:
-    """Why the mask with these mL per class is implausible, or None."""
+def doubt(volumes: Mapping[str, float], image: np.ndarray, geometry: Geometry, voxel_ml: float) -> str | None:
+    """Why these mL per class are implausible for this conformed T1, or None."""
+    fill = np.count_nonzero(image) / image.size
+    foreground_ml = fill * np.prod([side.stop - side.start for side in geometry.box]) * voxel_ml
+    if fill > MOST_FILL:
+        return "the scan has no empty background. Strip the skull first."
     low, high = BRAIN_ML
     if not low <= foreground_ml <= high:
         return (
@@ -19,6 +27,6 @@ def doubt(volumes: Mapping[str, float], foreground_ml: float) -> str | None:
     for name, (least, most) in TISSUE_SHARE.items():
         if name in volumes and not least <= (share := volumes[name] / foreground_ml) <= most:
             return (
-                f"{NAMES[name]} fills {share:.0%} of the brain, not {least:.0%} to {most:.0%}. Check that it is a T1."
+                f"{title(name)} fills {share:.0%} of the brain, not {least:.0%} to {most:.0%}. Check that it is a T1."
             )
     return None

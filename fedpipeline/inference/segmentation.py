@@ -1,12 +1,15 @@
 """`segment`: label scans with a trained model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.imaging.cases import Case, find_scans
+from fedpipeline.imaging.cases import STROKE_HINT, Case, find_scans
+from fedpipeline.imaging.conform import conform, restore
+from fedpipeline.imaging.labels import as_mask
+from fedpipeline.imaging.naming import LABEL, names_another_sequence
 from fedpipeline.imaging.volume import image_suffix, read_volume, write_volume
 from fedpipeline.inference.model import Model
 from fedpipeline.inference.quality import doubt
@@ -31,23 +34,30 @@ def segment(
     out: AnyPath,
     *,
     model: AnyPath | None = None,
+    task: str | None = None,
     threads: int | None = None,
     on_case: Callable[[Segmentation], None] | None = None,
 ) -> list[Segmentation]:
-    """Segment skull-stripped T1 scans. A case that fails does not stop the others.
+    """Segment skull-stripped scans. A case that fails does not stop the others.
 
     Args:
         inputs: files, case folders or folders of cases.
         out: for one case, the mask's file. Otherwise a folder, which gets `<case>_dseg.nii.gz` and `volumes.csv`.
         model: a run folder or a bundle's folder. The default is the shipped tissue model.
+        task: the task that the model must be for, if it is to be checked.
         threads: CPU cores to use. The default is all.
         on_case: called with each outcome as it is ready.
     """
     out = Path(out)
-    cases = find_scans([Path(path) for path in ([inputs] if isinstance(inputs, str | PathLike) else inputs)])
-    masks = _destinations(cases, out)
-    table = None if image_suffix(out) else VolumeTable(out / "volumes.csv")
+    if task == "stroke" and model is None:
+        raise UsageError(STROKE_HINT)
     network = Model(None if model is None else Path(model), threads=usable_threads(threads))
+    if task not in (None, network.task.name):
+        raise UsageError(f"The task is given as '{task}', but the model is for {network.task.name}.")
+    paths = [Path(path) for path in ([inputs] if isinstance(inputs, str | PathLike) else inputs)]
+    cases = find_scans(paths, network.task)
+    masks = _destinations(cases, out)
+    table = None if image_suffix(out) else VolumeTable(out / "volumes.csv", network.task)
     results = []
     for case, mask in zip(cases, masks, strict=True):
         results.append(result := _segment_case(case, network, mask))
@@ -64,7 +74,9 @@ def _destinations(cases: Sequence[Case], out: Path) -> list[Path]:
     if not image_suffix(out) and out.is_file():
         raise UsageError(f"{out} is a file. Give a folder, or a name that ends in .nii.gz.")
     masks = [out] if image_suffix(out) else [out / f"{case.name}_dseg.nii.gz" for case in cases]
-    scans = {case.scan.resolve() for case in cases if case.scan}
+    scans = {
+        p.resolve() for case in cases for role, files in case.files.items() if not role.startswith(LABEL) for p in files
+    }
     for mask in masks:
         if mask.resolve() in scans:
             raise UsageError(f"{mask} is one of the scans, and would be lost. Give the mask another name.")
@@ -72,12 +84,17 @@ def _destinations(cases: Sequence[Case], out: Path) -> list[Path]:
 
 
 def _segment_case(case: Case, model: Model, destination: Path) -> Segmentation:
-    assert case.scan
+    task = model.task
     try:
-        scan = read_volume(case.scan)
-        mask, foreground_ml = model.predict(scan)
-        write_volume(replace(scan, voxels=mask, path=destination))
+        paths = case.scans(task)
+        if task.name == "tissue" and not any(task.channels.values()) and names_another_sequence(paths[0]):
+            raise InputError(f"{paths[0]} is named as another sequence, but this model reads a T1. {STROKE_HINT}")
+        scans = [read_volume(path) for path in paths]
+        image, geometry = conform(scans, task)
+        mask = restore(model.predict(image), geometry, task.mask_values)
+        write_volume(as_mask(scans[0], mask, destination, task))
     except InputError as error:
         return Segmentation(case.name, problem=str(error))
-    volumes = measure(mask, model.classes, scan.voxel_ml)
-    return Segmentation(case.name, destination, volumes, doubt(volumes, foreground_ml))
+    volumes = measure(mask, task, scans[0].voxel_ml)
+    problem = doubt(volumes, image, geometry, scans[0].voxel_ml) if task.name == "tissue" else None
+    return Segmentation(case.name, destination, volumes, problem)

@@ -1,6 +1,7 @@
 """The networks. Stored bundle configs name them by these paths."""
 
 from fedpipeline.networks.refiner import Refiner
+from fedpipeline.networks.sumnet import SUMNet
 from fedpipeline.networks.threshnet import ThreshNet
 
-__all__ = ["Refiner", "ThreshNet"]
+__all__ = ["Refiner", "SUMNet", "ThreshNet"]

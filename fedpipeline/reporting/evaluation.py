@@ -1,6 +1,7 @@
 """`evaluate`: score masks against the truth."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
@@ -8,9 +9,10 @@ import numpy as np
 
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.imaging.cases import Case, case_name, find_cases
-from fedpipeline.imaging.labels import on_grid_of, read_label
+from fedpipeline.imaging.labels import classes_of, read_classes, read_label
+from fedpipeline.imaging.naming import LABEL
 from fedpipeline.reporting.metrics import all_scores, mean_scores
-from fedpipeline.tissues import NAMES, VALUES
+from fedpipeline.tasks import TISSUE, TISSUES, Task, title
 
 ClassScores = dict[str, dict[str, float]]
 
@@ -25,9 +27,16 @@ class Evaluation:
     not_predicted: list[str]
 
 
-def evaluate(predictions: str | PathLike[str], truth: str | PathLike[str]) -> Evaluation:
-    """Score a mask against a label, or a folder of masks against the labels of the same names."""
-    predicted, true = _masks(Path(predictions)), _masks(Path(truth))
+def evaluate(
+    predictions: str | PathLike[str], truth: str | PathLike[str], *, classes: Sequence[str] | None = None
+) -> Evaluation:
+    """Score a mask against a label, or a folder of masks against the labels of the same names.
+
+    `classes` names the values 1, 2 and so on. By default they are those that `segment` noted in the masks.
+    """
+    predicted = _masks(Path(predictions), TISSUE)
+    task = Task(name="stroke", classes=classes, channels={}) if classes else _task_of(predicted, Path(truth))
+    true = _masks(Path(truth), task)
     if Path(predictions).is_file() and len(true) == 1:
         true = {name: next(iter(true.values())) for name in predicted}
     cases, failed = {}, {}
@@ -35,35 +44,45 @@ def evaluate(predictions: str | PathLike[str], truth: str | PathLike[str]) -> Ev
         try:
             if name not in true:
                 raise InputError(f"{truth} holds no label for {name}. Masks and labels are paired by name.")
-            cases[name] = _score(case, true[name])
+            cases[name] = _score(case, true[name], task)
         except InputError as error:
             failed[name] = str(error)
-    mean = {name: mean_scores([scores[name] for scores in cases.values()]) for name in NAMES.values() if cases}
+    mean = {name: mean_scores([each[name] for each in cases.values()]) for name in map(title, task.classes) if cases}
     return Evaluation(cases, mean, failed, sorted(true.keys() - predicted.keys()))
 
 
-def _masks(path: Path) -> dict[str, Case]:
+def _masks(path: Path, task: Task) -> dict[str, Case]:
     if path.is_file():
-        return {case_name(path): Case(case_name(path), None, (path,))}
+        return {case_name(path): Case(case_name(path), {LABEL: [path]})}
     if not path.exists():
         raise UsageError(f"{path}: no such file or folder. Check the path.")
-    cases = find_cases(path)
+    masks = [case for case in find_cases(path, task) if case.labelled]
     # Where no file is named as a label, as in nnU-Net's output, every image is a mask.
-    masks = [case for case in cases if case.labels] or [Case(c.name, None, (c.scan,)) for c in cases if c.scan]
+    masks = masks or [Case(case.name, {LABEL: case.files["t1"]}) for case in find_cases(path, TISSUE)]
     if not masks:
         raise UsageError(f"{path} holds no mask. Give a folder of images, such as .nii.gz.")
     return {case.name: case for case in masks}
 
 
-def _score(predicted: Case, true: Case) -> ClassScores:
-    assert predicted.label
-    assert true.label
-    prediction, truth = read_label(predicted.label), read_label(true.label)
-    for volume in (prediction, truth):
-        if (highest := np.max(volume.voxels)) > max(VALUES.values()):
-            raise InputError(f"{volume.path} holds the value {highest}. Tissue masks hold only 0 and {VALUES}.")
-    voxels = on_grid_of(prediction, truth)
+def _task_of(predicted: Mapping[str, Case], truth: Path) -> Task:
+    """What the masks' headers say. Other tools' masks are tissue if a 3 occurs, and else just numbered."""
+    highest = 1
+    for case in [*predicted.values(), *_masks(truth, TISSUE).values()]:
+        try:
+            mask = read_label(case.files[LABEL][0])
+        except InputError:
+            continue  # scoring names it
+        if noted := classes_of(mask):
+            return replace(TISSUE, classes=noted.classes) if noted.name == "tissue" else noted
+        if (value := int(np.max(mask.voxels))) != 255 and (highest := max(highest, value)) >= max(TISSUES.values()):
+            return TISSUE
+    return Task(name="stroke", classes=[f"label_{value + 1}" for value in range(highest)], channels={})
+
+
+def _score(predicted: Case, true: Case, task: Task) -> ClassScores:
+    grid = read_label(predicted.files[LABEL][0])
+    prediction, truth = (read_classes(c.label(task), task.classes, task.usual_labels, grid) for c in (predicted, true))
     return {
-        NAMES[name]: all_scores(voxels == value, truth.voxels == value, truth.spacing.tolist(), truth.voxel_ml)
-        for name, value in VALUES.items()
+        title(name): all_scores(prediction == channel, truth == channel, grid.spacing.tolist(), grid.voxel_ml)
+        for channel, name in enumerate(task.classes, 1)
     }

@@ -1,6 +1,8 @@
 """Transforms, losses and trainers. Stored bundle configs name them by these paths, so the paths stay."""
 
 from fedpipeline.imaging.slices import Slicing
+from fedpipeline.tasks import Task
+from fedpipeline.training.adversarial import AdversarialTrainer
 from fedpipeline.training.cascade import CascadeTrainer
 from fedpipeline.training.dqn import DQNTrainer
 from fedpipeline.training.hardware import best_device, place
@@ -9,16 +11,18 @@ from fedpipeline.training.losses import CascadeDiceLoss, CascadePSPLoss
 from fedpipeline.training.muon import Muon
 from fedpipeline.training.rewards import Episoded
 from fedpipeline.training.scans import Conformd, LoadSubjectd, PlaneInferer, Restored, SaveMaskd
-from fedpipeline.training.slicing import Observed, RandPatchd, RandScannerd, RandSliced
+from fedpipeline.training.slicing import Observed, RandNoised, RandPatchd, RandScannerd, RandSliced
 from fedpipeline.training.standalone import bundle_root, cohort_in, report, scans_in, train_alone
-from fedpipeline.training.validation import BestThresholds, ScanEvaluator, TissueScores
+from fedpipeline.training.validation import BestThresholds, ClassScores, ScanEvaluator, WholeLesion
 from fedpipeline.training.weights import load_threshnet, load_weights
 
 __all__ = [
+    "AdversarialTrainer",
     "BestThresholds",
     "CascadeDiceLoss",
     "CascadePSPLoss",
     "CascadeTrainer",
+    "ClassScores",
     "Conformd",
     "DQNTrainer",
     "Episoded",
@@ -26,6 +30,7 @@ __all__ = [
     "Muon",
     "Observed",
     "PlaneInferer",
+    "RandNoised",
     "RandPatchd",
     "RandScannerd",
     "RandSliced",
@@ -34,7 +39,8 @@ __all__ = [
     "ScanEvaluator",
     "SliceLoader",
     "Slicing",
-    "TissueScores",
+    "Task",
+    "WholeLesion",
     "best_device",
     "bundle_root",
     "cohort_in",

@@ -8,17 +8,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from monai.bundle import ConfigParser, ConfigWorkflow
 from torch import nn
 
+from fedpipeline.imaging.slices import Slicing
 from fedpipeline.machine import shipped_bundle
 from fedpipeline.networks.export import export_onnx
 from fedpipeline.storage import write_text
-from fedpipeline.tissues import NAMES
+from fedpipeline.tasks import Task, title
+from fedpipeline.training.hardware import seeded
 from fedpipeline.training.weights import FROZEN_COPY, Weights, copy_of, write_tensors
 
-TISSUE_BUNDLES = ("threshnet", "refiner")  # in the order in which they train
 CONFIGS = ("train", "evaluate", "inference")
 WEIGHTS_HEADING = "## These weights\n"  # the last section of a model card
 
@@ -45,12 +45,15 @@ class Bundle:
         stored = json.loads((self.root / f"configs/{name}.json").read_bytes())
         return {key: self.overrides.get(key, value) for key, value in stored.items()}
 
+    @property
+    def task(self) -> Task:
+        return Task.of(self.config("train"))
+
     def workflow(self) -> ConfigWorkflow:
         return ConfigWorkflow(str(self.root / "configs/train.json"), logging_file=False, **self.overrides)
 
     def network(self, seed: int = 0) -> nn.Module:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+        with seeded(seed):
             network: nn.Module = ConfigParser(self.config("inference")).get_parsed_content("network_def")
         return network
 
@@ -58,7 +61,7 @@ class Bundle:
         """Store a complete bundle, whose card and metadata say `origin` of where the weights came from."""
         network = self.network()
         network.load_state_dict(weights)
-        slicing = ConfigParser(self.config("inference")).get_parsed_content("slicing")
+        slicing = Slicing.of(self.config("inference"))
         for name in CONFIGS:
             write_text(folder / f"configs/{name}.json", json.dumps(self.config(name), indent=2) + "\n")
         metadata = self._metadata(slicing.channel_names) | {"data_source": origin, "eval_metrics": dict(scores)}
@@ -67,11 +70,11 @@ class Bundle:
         card = (self.root / "docs/README.md").read_text("utf-8").partition(WEIGHTS_HEADING)[0]
         write_text(folder / "docs/README.md", f"{card}{WEIGHTS_HEADING}\n{origin}\n")
         write_tensors(folder / "models/model.pt", copy_of(weights))
-        export_onnx(network, slicing.channels, folder / "models/model.onnx")
+        export_onnx(network, slicing, folder / "models/model.onnx")
 
     def _metadata(self, channels: list[str]) -> dict[str, Any]:
         metadata: dict[str, Any] = json.loads((self.root / "configs/metadata.json").read_bytes())
-        classes = ["background", *(NAMES[name] for name in self.config("inference")["classes"])]
+        classes = ["background", *map(title, self.task.classes)]
         formats = metadata["network_data_format"]
         for tensor, names in ((formats["inputs"]["image"], channels), (formats["outputs"]["pred"], classes)):
             tensor.update(num_channels=len(names), channel_def=dict(enumerate(names)))

@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 
 from fedpipeline.imaging.cohort import Record, load_record
 from fedpipeline.imaging.slices import Slicing
+from fedpipeline.tasks import Task
 
 
 class SliceLoader:
@@ -22,15 +23,15 @@ class SliceLoader:
         self,
         data: Sequence[Record],
         *,
-        classes: Sequence[str],
+        task: Task,
         slicing: Slicing,
         transform: Compose,
         batch_size: int,
         steps: int | None,
     ) -> None:
-        self.subjects = [load_record(record, classes) for record in data]
-        self.slices = sum(slicing.count(subject.image.shape) for subject in self.subjects)
-        self.transform, self.batch_size = transform, batch_size
+        self.subjects = [load_record(record, task) for record in data]
+        self.slices = sum(slicing.count(subject.label.shape) for subject in self.subjects)
+        self.task, self.slicing, self.transform, self.batch_size = task, slicing, transform, batch_size
         self.steps = steps or -(-self.slices // batch_size)
         self.seed(0)
 

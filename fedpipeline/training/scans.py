@@ -1,7 +1,5 @@
 """Whole scans in a bundle: thin MONAI transforms and an inferer around `fedpipeline.imaging`."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,42 +10,40 @@ from monai.transforms import Transform
 from torch import Tensor, nn
 
 from fedpipeline.imaging.cases import case_name
-from fedpipeline.imaging.cohort import load_record
+from fedpipeline.imaging.cohort import load_record, scan_paths
 from fedpipeline.imaging.conform import conform, restore
+from fedpipeline.imaging.labels import as_mask
 from fedpipeline.imaging.slices import Slicing
 from fedpipeline.imaging.volume import read_volume, write_volume
-from fedpipeline.tissues import mask_values
+from fedpipeline.tasks import Task
 
 Item = dict[str, Any]
 
 
-class Conformd(Transform):
-    """Read the file at `image` and conform it to (1, X, Y, Z), keeping the `scan` and its `geometry`."""
+class TaskTransform(Transform):
+    def __init__(self, task: Task) -> None:
+        self.task = task
+
+
+class Conformd(TaskTransform):
+    """Read the files at `image` and conform them to (channel, X, Y, Z), keeping the first `scan` and its `geometry`."""
 
     def __call__(self, data: Item) -> Item:
-        scan = read_volume(Path(data["image"]))
-        image, geometry = conform(scan)
-        return {**data, "image": torch.from_numpy(image)[None], "scan": scan, "geometry": geometry}
+        scans = [read_volume(path) for path in scan_paths(data)]
+        image, geometry = conform(scans, self.task)
+        return {**data, "image": torch.from_numpy(image), "scan": scans[0], "geometry": geometry}
 
 
-class LoadSubjectd(Transform):
+class LoadSubjectd(TaskTransform):
     """As `Conformd`, for a labelled record. It adds the `subject`."""
 
-    def __init__(self, classes: Sequence[str]) -> None:
-        self.classes = classes
-
     def __call__(self, data: Item) -> Item:
-        subject = load_record(data, self.classes)
-        return {
-            **data,
-            "image": torch.from_numpy(subject.image)[None],
-            "subject": subject,
-            "geometry": subject.geometry,
-        }
+        subject = load_record(data, self.task)
+        return {**data, "image": torch.from_numpy(subject.image), "subject": subject, "geometry": subject.geometry}
 
 
 class PlaneInferer(Inferer):
-    """Slice conformed volumes (N, 1, X, Y, Z) along each plane, and average the network's probabilities."""
+    """Slice conformed volumes (N, channel, X, Y, Z) along each plane, and average the network's probabilities."""
 
     def __init__(self, slicing: Slicing) -> None:
         self.slicing = slicing
@@ -60,26 +56,24 @@ class PlaneInferer(Inferer):
             return np.asarray(network(torch.from_numpy(slabs).to(device)).cpu())
 
         batch = 4 if device.type == "cpu" else 32
-        return torch.from_numpy(np.stack([self.slicing.predict(x[0], run, batch=batch) for x in inputs.cpu().numpy()]))
+        return torch.from_numpy(np.stack([self.slicing.predict(x, run, batch=batch) for x in inputs.cpu().numpy()]))
 
 
-class Restored(Transform):
+class Restored(TaskTransform):
     """Turn the probabilities at `pred` into a mask on the scan's own grid."""
 
-    def __init__(self, classes: Sequence[str]) -> None:
-        self.values = mask_values(classes)
-
     def __call__(self, data: Item) -> Item:
-        return {**data, "pred": restore(np.asarray(data["pred"]), data["geometry"], self.values)}
+        return {**data, "pred": restore(np.asarray(data["pred"]), data["geometry"], self.task.mask_values)}
 
 
-class SaveMaskd(Transform):
+class SaveMaskd(TaskTransform):
     """Write `pred` as `<case>_dseg.nii.gz`."""
 
-    def __init__(self, output_dir: str | Path) -> None:
+    def __init__(self, task: Task, output_dir: str | Path) -> None:
+        super().__init__(task)
         self.output_dir = Path(output_dir)
 
     def __call__(self, data: Item) -> Item:
         path = self.output_dir / f"{data.get('name') or case_name(data['scan'].path)}_dseg.nii.gz"
-        write_volume(replace(data["scan"], voxels=data["pred"], path=path))
+        write_volume(as_mask(data["scan"], data["pred"], path, self.task))
         return data

@@ -61,6 +61,20 @@ class RandScannerd(Randomizable, Transform):
         return {**data, "image": image}
 
 
+class RandNoised(Randomizable, Transform):
+    """Add Gaussian noise inside the brain. Quantitative maps allow no change of gain or contrast."""
+
+    def __init__(self, slicing: Slicing, *, spread: float) -> None:
+        self.channels, self.spread = slicing.channels - 3 * slicing.position, spread
+
+    def __call__(self, data: Item) -> Item:
+        image = data["image"][: self.channels]
+        if self.spread:
+            noise = np.random.default_rng(self.R.randint(2**31)).standard_normal(image.shape, np.float32)
+            image += self.spread * self.R.random() * noise * (image != 0)
+        return data
+
+
 class Observed(Transform):
     """Add ThreshNet's `view` of the whole slice and its `maximum`, before a patch is cut."""
 

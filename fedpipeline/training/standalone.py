@@ -17,6 +17,7 @@ from fedpipeline.imaging.cases import find_scans
 from fedpipeline.imaging.cohort import Cohort, Record, find_cohort, load_cohorts
 from fedpipeline.imaging.simulation import simulate_hospital
 from fedpipeline.storage import numbered
+from fedpipeline.tasks import Task
 from fedpipeline.training.bundle import Bundle, complete, without_copy
 from fedpipeline.training.weights import copy_of, read_tensors
 
@@ -32,13 +33,13 @@ def bundle_root() -> str:
     return str(_running_workflow().config_root_path.parent)
 
 
-def cohort_in(dataset_dir: str | Path | None) -> Cohort:
+def cohort_in(dataset_dir: str | Path | None, task: Task) -> Cohort:
     """The subjects in a folder or, for None, those of a simulated hospital."""
-    return find_cohort(_folder(dataset_dir))
+    return find_cohort(_folder(dataset_dir, task), task)
 
 
-def scans_in(dataset_dir: str | Path | None) -> list[Record]:
-    return [{"name": case.name, "image": case.scan} for case in find_scans([_folder(dataset_dir)])]
+def scans_in(dataset_dir: str | Path | None, task: Task) -> list[Record]:
+    return [{"name": case.name, "image": case.scans(task)} for case in find_scans([_folder(dataset_dir, task)], task)]
 
 
 def report(evaluator: SupervisedEvaluator, cohort: Cohort) -> dict[str, float]:
@@ -66,7 +67,7 @@ def train_alone(
     if (out / "bundles").exists():
         raise UsageError(f"{out} already holds bundles. Give another --output_dir.")
     running = _running_workflow().parser.get()
-    load_cohorts([cohort], running["classes"])
+    load_cohorts([cohort], Task.of(running))
     trainer.run()
     scores, weights = report(evaluator, cohort), copy_of(trainer.network.state_dict())
     data = "simulated subjects" if cohort.simulated else "subjects"
@@ -99,8 +100,12 @@ def _running_workflow() -> ConfigWorkflow:
     raise UsageError("Run this config as a MONAI workflow, or set its `bundle_root`.")
 
 
-def _folder(dataset_dir: str | Path | None) -> Path:
-    return simulate_hospital("north", Path(_scratch().name)) if dataset_dir is None else Path(str(dataset_dir))
+def _folder(dataset_dir: str | Path | None, task: Task) -> Path:
+    return (
+        simulate_hospital("north", Path(_scratch().name, task.name), task.name)
+        if dataset_dir is None
+        else Path(str(dataset_dir))
+    )
 
 
 @cache

@@ -54,7 +54,10 @@ class SliceTrainer(SupervisedTrainer):
         self.peak_rates = [group["lr"] for group in optimizer.param_groups]
         self.trainable = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self.frozen: Sequence[str] = ()
+        self.companions: dict[str, nn.Module] = {}  # networks that are averaged too, but are no part of the model
+        self.proximal, self.anchors = 0.0, dict[str, Tensor]()
         self.generator = torch.Generator()
+        self.add_event_handler(Events.STARTED, self._set_anchors)
         self.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
         Average(lambda output: output["loss"]).attach(self, "loss")
 
@@ -98,6 +101,15 @@ class SliceTrainer(SupervisedTrainer):
     def load_local_state(self, state: Mapping[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
 
+    def _set_anchors(self) -> None:
+        self.anchors = {name: p.detach().clone() for name, p in self.trainable.items()} if self.proximal else {}
+
+    def _pull_to_anchors(self) -> None:
+        """FedProx: add the gradient of `proximal` / 2 times the squared distance from the round's first weights."""
+        for name, anchor in self.anchors.items():
+            if (gradient := self.trainable[name].grad) is not None:
+                gradient.add_(self.trainable[name].detach() - anchor, alpha=self.proximal)
+
     def _start_epoch(self) -> None:
         seed = int(np.random.SeedSequence([self.seed, self.state.epoch]).generate_state(1)[0])
         self.data_loader.seed(seed)
@@ -117,5 +129,6 @@ class SliceTrainer(SupervisedTrainer):
         self.optimizer.zero_grad()
         loss = self._loss_of(batchdata)
         loss.backward()
+        self._pull_to_anchors()
         self.optimizer.step()
         return {"loss": loss.item()}

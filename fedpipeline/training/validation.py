@@ -1,6 +1,5 @@
 """Running a network over whole scans, and scoring it on their own grids."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from fedpipeline.imaging.slices import Slicing, stacked
 from fedpipeline.imaging.subjects import Subject
 from fedpipeline.networks import ThreshNet
 from fedpipeline.reporting.metrics import mean_scores, overlap_scores
-from fedpipeline.tissues import VALUES
+from fedpipeline.tasks import Task
 from fedpipeline.training.rewards import best_actions, tally
 from fedpipeline.training.scans import Item
 
@@ -34,11 +33,11 @@ class ScanEvaluator(SupervisedEvaluator):
         return dict(self.state.output)
 
 
-class TissueScores:
+class ClassScores:
     """A handler that reports each class's overlap scores, such as `dice_wm`, as means over subjects."""
 
-    def __init__(self, classes: Sequence[str]) -> None:
-        self.classes = classes
+    def __init__(self, task: Task) -> None:
+        self.task, self.classes = task, task.classes
         self.scores: list[dict[str, float]] = []
 
     def attach(self, engine: Engine) -> None:
@@ -50,29 +49,40 @@ class TissueScores:
         return {
             f"{metric}_{name}": value
             for channel, name in enumerate(self.classes, 1)
-            for metric, value in overlap_scores(item["pred"] == VALUES[name], item["subject"].truth == channel).items()
+            for metric, value in overlap_scores(
+                item["pred"] == self.task.values[name], item["subject"].truth == channel
+            ).items()
         }
 
     def _add(self, engine: Any) -> None:
         self.scores.append(self.score(engine.state.output))
 
 
-class BestThresholds(TissueScores):
+class WholeLesion(ClassScores):
+    """Reports `whole_dice`, of all classes as one, and `rule_dice`, of the threshold rule against the same truth."""
+
+    def score(self, item: Item) -> dict[str, float]:
+        subject: Subject = item["subject"]
+        masks = {"whole_dice": item["pred"] > 0} | ({"rule_dice": subject.by_rule} if self.task.rule else {})
+        return {name: overlap_scores(mask, subject.truth > 0)["dice"] for name, mask in masks.items()}
+
+
+class BestThresholds(ClassScores):
     """Reports `best_dice_<class>`: the Dice of levels chosen with the truth in hand, which bounds any agent.
 
     With several planes it is that of the first.
     """
 
-    def __init__(self, classes: Sequence[str], slicing: Slicing, threshnet: ThreshNet) -> None:
-        super().__init__(classes)
+    def __init__(self, task: Task, slicing: Slicing, threshnet: ThreshNet) -> None:
+        super().__init__(task)
         self.plane, self.threshnet = slicing.planes[0], threshnet
 
     def score(self, item: Item) -> dict[str, float]:
         subject: Subject = item["subject"]
-        slices, labels = (torch.from_numpy(stacked(v, self.plane).copy()) for v in (subject.image, subject.label))
+        slices, labels = (torch.from_numpy(stacked(v, self.plane).copy()) for v in (subject.image[0], subject.label))
         scaled = slices[:, None] / self.threshnet.observe(slices[:, None])[1]
         tallies = torch.stack([tally(self.threshnet, s[0], label) for s, label in zip(scaled, labels, strict=True)])
-        masks = np.zeros((len(self.classes), *subject.image.shape), np.float32)
+        masks = np.zeros((len(self.classes), *subject.label.shape), np.float32)
         stacked(masks, self.plane)[:] = self.threshnet.threshold(scaled, best_actions(tallies))
         return {
             f"best_dice_{name}": overlap_scores(

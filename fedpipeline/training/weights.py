@@ -18,7 +18,7 @@ FROZEN_COPY = "threshnet."  # prefix of ThreshNet's keys inside the refiner
 
 def read_tensors(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise InputError(f"{path}: no such file. For a bundle, check `bundle_root`.")
+        raise InputError(f"{path}: no such file. Train the bundle first, or check its `bundle_root`.")
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError) as error:

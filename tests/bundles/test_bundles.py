@@ -11,12 +11,16 @@ from monai.fl.client import MonaiAlgo
 from monai.fl.utils.exchange_object import ExchangeObject
 
 import fedpipeline
+from fedpipeline.errors import InputError
+from fedpipeline.imaging.slices import Slicing
 from fedpipeline.machine import shipped_bundle
 from fedpipeline.training.bundle import CONFIGS, Bundle
-from tests.phantoms import make_site, voxels_of
+from tests.phantoms import make_site, make_stroke_site, voxels_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:(parsing config_file|executing the bundle config)")
 each_bundle = pytest.mark.parametrize("name", ["threshnet", "refiner"])
+
+all_three = pytest.mark.parametrize("name", ["threshnet", "refiner", "sumnet_fantom"])
 
 
 def weights_of(root):
@@ -64,40 +68,58 @@ def test_a_moved_bundle_uses_its_own_weights(run, federation_file, tmp_path):
     assert (voxels_of(tmp_path / "01_dseg.nii.gz") != voxels_of(tmp_path / "fast.nii")).sum() < 5
 
 
-@each_bundle
-@pytest.mark.parametrize("stored", [False, True])
-def test_monais_own_checks_pass(name, stored, run, tmp_path):
-    root = run.path / "bundles" / name if stored else shipped_bundle(name)
+def test_the_stroke_bundle_trains_on_demo_data_and_then_infers_and_evaluates(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shipped, trained = shipped_bundle("sumnet_fantom"), tmp_path / "runs/sumnet_fantom/bundles/sumnet_fantom"
+    with pytest.raises(RuntimeError) as refusal:
+        monai.bundle.run("inference", config_file=str(shipped / "configs/inference.json"))
+    assert isinstance(refusal.value.__cause__, InputError)
+    monai.bundle.run("training", config_file=str(shipped / "configs/train.json"), epochs=1, steps=5)
+    capsys.readouterr()
+    monai.bundle.run("evaluate", config_file=str(trained / "configs/evaluate.json"))
+    assert '"rule_dice": 0.' in capsys.readouterr().out
+    monai.bundle.run("inference", config_file=str(trained / "configs/inference.json"))
+    assert len(list(tmp_path.glob("runs/sumnet_fantom-masks/*_dseg.nii.gz"))) == 8
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [("threshnet", False), ("refiner", False), ("threshnet", True), ("refiner", True), ("sumnet_fantom", True)],
+)
+def test_monais_own_checks_pass(name, stored, run, stroke_run, tmp_path):
+    root = (stroke_run if name == "sumnet_fantom" else run).path / "bundles" / name if stored else shipped_bundle(name)
     files = {"meta_file": str(root / "configs/metadata.json"), "config_file": str(root / "configs/inference.json")}
     monai.bundle.verify_metadata(files["meta_file"], Path(__file__).with_name("metadata_schema.json"))
     monai.bundle.verify_net_in_out("network_def", **files)
     monai.bundle.ckpt_export("network_def", str(tmp_path / "model.ts"), str(root / "models/model.pt"), **files)
     network = Bundle(root).network().eval()
     network.load_state_dict(weights_of(root))
-    slabs = torch.rand(2, 8 if name == "refiner" else 1, 56, 72)
+    slabs = torch.rand(2, Slicing.of(Bundle(root).config("inference")).channels, 64, 96)
     torch.testing.assert_close(torch.jit.load(tmp_path / "model.ts")(slabs), network(slabs))
 
 
-@each_bundle
+@all_three
 def test_an_unmodified_monai_algo_trains_and_evaluates(name, tmp_path):
-    data = {"dataset_dir": str(make_site(tmp_path, [1, 2]))}
+    data = {"dataset_dir": str((make_stroke_site if name == "sumnet_fantom" else make_site)(tmp_path, [1, 2]))}
+    score = "whole_dice" if name == "sumnet_fantom" else "dice_gm"
     algo = MonaiAlgo(str(shipped_bundle(name)), train_kwargs=data | {"steps": 15}, eval_kwargs=dict(data))
     algo.initialize()
     weights = Bundle(shipped_bundle(name)).network().state_dict()
-    before = algo.evaluate(ExchangeObject(weights=weights)).metrics["dice_gm"]
+    before = algo.evaluate(ExchangeObject(weights=weights)).metrics[score]
     for _ in range(3):
         algo.train(ExchangeObject(weights=weights))
         weights = {key: weights[key] + change for key, change in algo.get_weights().weights.items()}
-    assert algo.evaluate(ExchangeObject(weights=weights)).metrics["dice_gm"] > max(before, 0.5)
+    assert algo.evaluate(ExchangeObject(weights=weights)).metrics[score] > max(before, 0.5)
     algo.finalize()
 
 
 @pytest.mark.parametrize("preset", ["compact", "paper"])
 def test_the_configs_agree_on_the_model(preset):
-    threshnet, refiner = ([Bundle.shipped(n, preset).config(c) for c in CONFIGS] for n in ("threshnet", "refiner"))
-    for train, *others in (threshnet, refiner):
-        for key in ("classes", "planes", "context", "position", "sizes", "network_def"):
-            assert all(other[key] == train[key] for other in others), key
+    names = ("threshnet", "refiner", "sumnet_fantom")
+    threshnet, refiner, sumnet = ([Bundle.shipped(name, preset).config(c) for c in CONFIGS] for name in names)
+    for train, *others in (threshnet, refiner, sumnet):
+        for key in ("task", "slicing", "network_def", *train["stored_settings"]):
+            assert all(other.get(key, train[key]) == train[key] for other in others), key
         assert others[0]["validate"] == train["validate"]
     assert all(config["threshnet_sizes"] == threshnet[0]["sizes"] for config in refiner)
 

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from fedpipeline.federation.settings import checked, read_file
+from fedpipeline.federation.settings import checked
+from fedpipeline.federation.settings_file import read_file
 from tests.phantoms import AFFINE, make_site, phantom, save
 
 GOOD = "sites:\n  north: north\n"
@@ -35,6 +36,11 @@ def moved_label(site):
         (GOOD + "rounds: 0", None, 2, "`rounds` is '0'"),
         (GOOD + "  north: south", None, 2, "line 3: 'north' is given twice"),
         (GOOD + "format: 2", None, 2, "Upgrade fedpipeline"),
+        (GOOD + "matching: fixed", None, 2, "for `task: stroke` only"),
+        (GOOD + "task: stroke\nrule: cbf < 3", None, 2, "must compare one of ['dwi', 'tmax', 'ttp']"),
+        (GOOD + "task: stroke\nclasses: ['$1+1']", None, 2, "`classes.0` is '$1+1'"),
+        (GOOD + "channels: {t1: '$1+1'}", None, 2, "`channels.t1` is '$1+1'"),
+        (GOOD + "task: stroke\nstrategy: fedma\nrounds: 5", None, 2, "each of 17 layers"),
         ("rounds: 3", None, 2, "`sites` is missing"),
     ],
 )

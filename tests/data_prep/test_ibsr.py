@@ -32,6 +32,6 @@ def test_either_naming_gives_the_sites_and_partitions(tmp_path, numbers, endings
     for sites in federations.values():
         records = [record for cohort in sites.values() for record in cohort.train + cohort.validate]
         assert len({record["name"] for record in records}) == len(numbers)
-        assert {(record["image"].read_text(), record["label"].read_text()) for record in records} == {endings[:2]}
+        assert {(record["image"][0].read_text(), record["label"].read_text()) for record in records} == {endings[:2]}
         assert all(cohort.train and cohort.validate for cohort in sites.values())
         assert not {record["name"] for c in sites.values() for record in c.train} & {"IBSR_11", "IBSR_13", "IBSR_17"}

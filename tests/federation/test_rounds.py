@@ -11,11 +11,12 @@ from fedpipeline.federation.rounds import Rounds
 from fedpipeline.federation.site import Site
 from fedpipeline.federation.strategies import Alone, FedAvg, State
 from fedpipeline.imaging.cohort import find_cohort
-from fedpipeline.training.bundle import TISSUE_BUNDLES, Bundle, without_copy
+from fedpipeline.tasks import TISSUE
+from fedpipeline.training.bundle import Bundle, without_copy
 from tests.phantoms import make_site
 
 pytestmark = pytest.mark.filterwarnings("ignore:executing the bundle config")
-BUNDLES = {name: Bundle.shipped(name, "compact").having(steps=2, patch=32) for name in TISSUE_BUNDLES}
+BUNDLES = {name: Bundle.shipped(name, "compact").having(steps=2, patch=32) for name in ("threshnet", "refiner")}
 START = State(models={name: without_copy(bundle.network().state_dict()) for name, bundle in BUNDLES.items()})
 
 
@@ -25,7 +26,7 @@ def loop(tmp_path):
         name: Site(
             name,
             BUNDLES,
-            find_cohort(make_site(tmp_path / name, [seed])),
+            find_cohort(make_site(tmp_path / name, [seed]), TISSUE),
             seed=0,
             local_epochs=1,
             folder=tmp_path / name,

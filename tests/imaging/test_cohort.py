@@ -6,11 +6,10 @@ import pytest
 
 from fedpipeline.errors import InputError
 from fedpipeline.imaging.cases import find_cases, find_scans
-from fedpipeline.imaging.cohort import find_cohort, load_cohorts
-from fedpipeline.imaging.subjects import load_subject
+from fedpipeline.imaging.cohort import find_cohort, load_cohorts, load_record
+from fedpipeline.tasks import TISSUE
 from tests.phantoms import AFFINE, make_site, phantom, save
 
-CLASSES = ["csf", "gm", "wm"]
 IMAGE, LABEL = phantom()
 
 
@@ -34,21 +33,21 @@ def test_scans_find_their_labels(tmp_path, scan, label):
     names = ["01", "Zoë 2"]
     touch(tmp_path, *(pattern.format(name, name) for name in names for pattern in (scan, label)))
     touch(tmp_path, "._01.nii.gz", "__MACOSX/01.nii.gz", "01/01_FLAIR.nii.gz", "01/brainmask.nii.gz", "notes.txt")
-    assert [(case.name, case.scan, case.label) for case in find_cases(tmp_path)] == [
+    assert [(case.name, *case.scans(TISSUE), case.label(TISSUE)) for case in find_cases(tmp_path, TISSUE)] == [
         (name, tmp_path / scan.format(name, name), tmp_path / label.format(name, name)) for name in names
     ]
 
 
 def test_scans_of_one_name_are_told_apart(tmp_path):
-    touch(tmp_path, "may/01.nii", "june/01.nii", "june/01.mgz")
-    cases = find_scans([tmp_path / "may", tmp_path / "june", tmp_path / "may/01.nii"])
-    assert sorted(case.name for case in cases) == ["01_2", "june_01", "may_01"]
+    touch(tmp_path, "may/01.nii", "june/01.nii")
+    cases = find_scans([tmp_path / "may", tmp_path / "june", tmp_path / "may/01.nii"], TISSUE)
+    assert sorted(case.name for case in cases) == ["june_01", "may_01"]
 
 
 @pytest.mark.parametrize(("subjects", "split"), [(1, (1, 0)), (2, (1, 1)), (10, (8, 2))])
 def test_a_fifth_of_the_subjects_is_kept_for_validation(tmp_path, subjects, split):
     touch(tmp_path, "extra.nii", *(f"{n}{ending}.nii" for n in range(subjects) for ending in ("", "_seg")))
-    cohort = find_cohort(tmp_path)
+    cohort = find_cohort(tmp_path, TISSUE)
     assert (len(cohort.train), len(cohort.validate)) == split
     assert len({record["name"] for record in cohort.train + cohort.validate}) == subjects
     assert cohort.unlabelled == ("extra",)
@@ -64,7 +63,7 @@ def test_a_fifth_of_the_subjects_is_kept_for_validation(tmp_path, subjects, spli
 )
 def test_a_split_that_cannot_work_is_named(tmp_path, lists, cause):
     with pytest.raises(InputError, match=cause):
-        find_cohort(make_site(tmp_path, [1, 2]), **lists)
+        find_cohort(make_site(tmp_path, [1, 2]), TISSUE, **lists)
 
 
 def test_one_scan_under_two_names_cannot_be_trained_and_validated_on(tmp_path):
@@ -72,11 +71,12 @@ def test_one_scan_under_two_names_cannot_be_trained_and_validated_on(tmp_path):
     for kind in ("T1w", "seg"):
         shutil.copy(tmp_path / f"01/01_{kind}.nii.gz", tmp_path / f"copy_{kind}.nii.gz")
     with pytest.raises(InputError, match="is the same scan as"):
-        load_cohorts([find_cohort(tmp_path)], CLASSES)
+        load_cohorts([find_cohort(tmp_path, TISSUE)], TISSUE)
 
 
 def loaded(folder, label, affine=AFFINE, **options):
-    return load_subject(save(folder / "a.nii", IMAGE), save(folder / "a_seg.nii", label, affine), CLASSES, **options)
+    files = {"image": save(folder / "a.nii", IMAGE), "label": save(folder / "a_seg.nii", label, affine)}
+    return load_record(files | options, TISSUE)
 
 
 def test_labels_are_read_as_meant(tmp_path):

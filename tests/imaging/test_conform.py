@@ -12,13 +12,15 @@ from fedpipeline.errors import InputError
 from fedpipeline.imaging.conform import conform, conform_label, restore
 from fedpipeline.imaging.slices import Slicing
 from fedpipeline.imaging.volume import Volume
+from fedpipeline.tasks import TISSUE
 from tests.phantoms import AFFINE, dice, phantom
 
 IMAGE, LABEL = phantom()
 
 
 def conformed(voxels, affine=AFFINE):
-    return conform(Volume(voxels, affine, Path("scan.nii")))
+    image, geometry = conform([Volume(voxels, affine, Path("scan.nii"))], TISSUE)
+    return image[0], geometry
 
 
 def one_hot(label):
@@ -91,7 +93,7 @@ def test_a_scan_without_a_brain_is_refused(voxels, affine, cause):
 @given(st.lists(st.sampled_from(["axial", "coronal", "sagittal"]), min_size=1, unique=True), st.integers(1, 9))
 def test_slices_of_any_planes_join_into_the_volume_again(planes, batch):
     image, _ = conformed(IMAGE)
-    joined = Slicing(planes=planes, context=1, position=True).predict(image, lambda slabs: slabs, batch=batch)
+    joined = Slicing(planes=planes, context=1, position=True).predict(image[None], lambda slabs: slabs, batch=batch)
     np.testing.assert_allclose(joined[1], image, atol=1e-6)
     assert (np.diff(joined[-2], axis=1) > 0).all()
     assert (np.diff(joined[-1], axis=2) > 0).all()

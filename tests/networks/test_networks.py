@@ -4,11 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fedpipeline.imaging.slices import Slicing
+from fedpipeline.networks.export import export_onnx
 from fedpipeline.networks.refiner import PyramidPooling
+from fedpipeline.networks.sumnet import unpool
 from fedpipeline.training.bundle import Bundle
 
 
-@pytest.mark.parametrize(("name", "published"), [("threshnet", 5.4e6), ("refiner", 8.6e6)])
+@pytest.mark.parametrize(("name", "published"), [("threshnet", 5.4e6), ("refiner", 8.6e6), ("sumnet_fantom", 23.86e6)])
 def test_paper_networks_have_the_published_size(name, published):
     network = Bundle.shipped(name, "paper").network()
     assert sum(p.numel() for p in network.parameters() if p.requires_grad) == pytest.approx(published, rel=0.03)
@@ -50,3 +53,19 @@ def test_onnx_matches_torch_at_sizes_other_than_the_exports(run, name, size):
     slabs = torch.rand(size[0], 8 if name == "refiner" else 1, *size[1:], generator=torch.manual_seed(0))
     exported = onnxruntime.InferenceSession(root / "models/model.onnx").run(None, {"image": slabs.numpy()})[0]
     np.testing.assert_allclose(exported, network(slabs).detach(), atol=1e-4)
+
+
+def test_unpooling_matches_torchs():
+    x, indices = F.max_pool2d(torch.rand(2, 3, 8, 12), 2, return_indices=True)
+    assert torch.equal(unpool(x, indices), F.max_unpool2d(x, indices, 2))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_sumnet_in_onnx_matches_torch_at_other_sizes(tmp_path, transposed):
+    bundle = Bundle.shipped("sumnet_fantom", "compact").having(transposed=transposed, batch_norm=False)
+    network, slicing = bundle.network(), Slicing.of(bundle.config("inference"))
+    export_onnx(network, slicing, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    for count, height, width in ((1, 32, 32), (2, 96, 64)):
+        slabs = torch.randn(count, slicing.channels, height, width, generator=torch.manual_seed(0))
+        np.testing.assert_allclose(session.run(None, {"image": slabs.numpy()})[0], network(slabs).detach(), atol=1e-4)

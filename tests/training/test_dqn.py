@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from fedpipeline.imaging.cohort import find_cohort
+from fedpipeline.tasks import TISSUE
 from fedpipeline.training.bundle import Bundle
 from fedpipeline.training.replay import ReplayBuffer
 from fedpipeline.training.rewards import best_actions, dice_between, overlap_and_sizes, reward, tally
@@ -54,7 +55,7 @@ def test_replay_keeps_the_newest_episodes_across_a_resume():
 
 
 def test_the_agent_explores_less_and_less_and_its_target_lags(tmp_path):
-    cohort = find_cohort(make_site(tmp_path, [1]))
+    cohort = find_cohort(make_site(tmp_path, [1]), TISSUE)
     workflow = Bundle.shipped("threshnet", "compact").having(cohort=cohort, epochs=1, steps=30).workflow()
     workflow.initialize()
     trainer, view = workflow.trainer, torch.rand(64, 1, NETWORK.view, NETWORK.view)

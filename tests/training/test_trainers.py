@@ -5,6 +5,7 @@ from ignite.engine import Events
 
 from fedpipeline.errors import InputError
 from fedpipeline.imaging.cohort import find_cohort, load_record
+from fedpipeline.tasks import TISSUE
 from fedpipeline.training import RandPatchd, RandSliced, Slicing, cascade, load_weights
 from fedpipeline.training.bundle import Bundle
 from fedpipeline.training.muon import orthogonalise
@@ -13,7 +14,7 @@ from tests.phantoms import make_site
 
 @pytest.fixture(scope="module")
 def cohort(tmp_path_factory):
-    return find_cohort(make_site(tmp_path_factory.mktemp("site"), [1, 2]))
+    return find_cohort(make_site(tmp_path_factory.mktemp("site"), [1, 2]), TISSUE)
 
 
 def losses_of(bundle):
@@ -39,7 +40,7 @@ def test_the_refiner_learns_in_bfloat16_too(cohort, monkeypatch):
 
 @pytest.mark.parametrize("plane", ["axial", "coronal", "sagittal"])
 def test_a_focused_patch_holds_the_rarest_class_and_lies_on_its_label(cohort, plane):
-    subject = load_record(cohort.train[0], ["csf", "gm", "wm"])
+    subject = load_record(cohort.train[0], TISSUE)
     sliced, patch = RandSliced(Slicing(planes=[plane], context=1), focus=1), RandPatchd(8)
     for seed in range(20):
         item = patch.set_random_state(seed)(sliced.set_random_state(seed)({"subject": subject}))

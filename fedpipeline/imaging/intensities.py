@@ -1,0 +1,67 @@
+"""What each kind of sequence's values mean, and the scale on which networks see them."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedpipeline.errors import InputError
+
+# Sequences whose scale is the scanner's whim. Any other is quantitative, and keeps its physical scale.
+WEIGHTED = {"dwi", "b0", "b1000", "trace", "flair", "t1", "t1c", "t2"}
+T1_CEILING = 2.0  # conformed intensity at which hot voxels are cut
+DELAY_UNIT = 6.0  # seconds
+
+
+def foreground(voxels: np.ndarray) -> tuple[np.ndarray, float]:
+    """Where the brain is, and the value around it. However tight the field of view, corners lie outside."""
+    corners = np.nan_to_num(voxels[np.ix_(*[(0, -1)] * 3)], posinf=0, neginf=0)
+    background = np.sort(corners, axis=None)[3]
+    brain = voxels != background
+    if voxels.dtype.kind == "f":
+        brain &= np.isfinite(voxels)
+    return brain, float(background)
+
+
+def scale_t1(voxels: np.ndarray, brain: np.ndarray, background: float) -> np.ndarray:
+    """0 for background, and 1 at the brain's 90th percentile, about white matter."""
+    image = voxels.astype(np.float32)
+    darkest, dark, bright = np.percentile(image[brain], [0, 10, 90]).tolist()
+    # An offset or a z-score has moved the scanner's zero; the darkest brain voxel stands in for it.
+    zero = 0.0 if (background == 0 and dark > 0) or darkest == bright else darkest
+    image -= zero
+    image /= bright - zero
+    image[~brain] = 0
+    return image.clip(0, T1_CEILING, out=image)
+
+
+def in_standard_units(channel: str, voxels: np.ndarray, brain: np.ndarray, path: Path) -> np.ndarray:
+    """Tmax and TTP in seconds, ADC in 10⁻³ mm²/s, a weighted image in medians of the brain, any other as stored."""
+    image = np.nan_to_num(np.where(brain, voxels, 0).astype(np.float32), posinf=0, neginf=0)
+    kind, positive = channel.lower(), image[image > 0]
+    if not image.any():
+        raise InputError(f"{path} is blank inside the brain. Export it again.")
+    if not positive.size:
+        return image
+    median, high = np.percentile(positive, [50, 99]).tolist()
+    if kind in WEIGHTED:
+        return image / np.median(positive[positive > high / 5])  # noise in the air must not count
+    if kind == "adc":
+        return image / 1000.0 ** round(np.log10(median) / 3)
+    if kind == "ttp":
+        return image / (1000 if median > 2000 else 10 if median > 70 else 1)
+    if kind == "tmax":
+        # Most of any brain has a Tmax under 6 s, and no perfusion scan lasts long enough to measure 60.
+        if 6 <= median < 8 and high < 60:
+            raise InputError(
+                f"{path} has a median of {median:.1f}, which fits neither seconds nor tenths. Check the map."
+            )
+        return image / (1000 if high > 1500 else 10 if median >= 8 or high >= 60 else 1)
+    return image
+
+
+def scale_for_network(channel: str, image: np.ndarray) -> np.ndarray:
+    """Bring standard units near 1 by a fixed function, so that a threshold means the same in every scan."""
+    kind = channel.lower()
+    if kind == "ttp":  # counted from the brain's usual peak, not from the start of the scan
+        image = np.where(image != 0, image - np.median(image[image != 0]), 0)
+    return np.arcsinh(image / DELAY_UNIT if kind in ("tmax", "ttp") else image)

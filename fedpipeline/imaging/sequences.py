@@ -1,0 +1,42 @@
+"""Laying a case's sequences on the grid of the first, each in its standard unit."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedpipeline.errors import InputError
+from fedpipeline.imaging.intensities import in_standard_units
+from fedpipeline.imaging.labels import on_grid_of
+from fedpipeline.imaging.volume import Volume
+
+LEAST_OVERLAP = 0.25  # of the brain; a perfusion slab need not cover all of it
+
+
+def on_first_grid(channels: Sequence[str], scans: Sequence[Volume], brain: np.ndarray) -> dict[str, np.ndarray]:
+    """Each sequence inside `brain`, which is the first one's foreground."""
+    return {
+        channel: in_standard_units(channel, _resampled(scan, scans[0], brain), brain, scan.path)
+        for channel, scan in zip(channels, scans, strict=True)
+    }
+
+
+def _resampled(scan: Volume, first: Volume, brain: np.ndarray) -> np.ndarray:
+    try:
+        return on_grid_of(scan, first)
+    except InputError:
+        from scipy import ndimage  # a fifth of a second that most cases need not wait
+
+    mapping = np.linalg.inv(scan.affine_mm) @ first.affine_mm
+    places = mapping[:3, :3] @ np.nonzero(brain) + mapping[:3, 3:]
+    covered = ((places >= -0.5) & (places <= np.array(scan.voxels.shape)[:, None] - 0.5)).all(0)
+    source = np.nan_to_num(scan.voxels.astype(np.float32), posinf=0, neginf=0)
+    values = ndimage.map_coordinates(source, places, order=1, mode="nearest") * covered
+    # Stripped sequences can share a field of view and still miss each other.
+    if (overlap := np.count_nonzero(values) / values.size) < LEAST_OVERLAP:
+        raise InputError(
+            f"{scan.path} does not overlap {first.path}: it covers {overlap:.0%} of the brain. "
+            "Check that both are of one subject, and register them."
+        )
+    voxels = np.zeros(brain.shape, np.float32)
+    voxels[brain] = values
+    return voxels

@@ -1,0 +1,74 @@
+"""What a model reads and what it labels."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+
+TaskName = Literal["tissue", "stroke"]
+BUNDLES = {
+    "tissue": ("threshnet", "refiner"),
+    "stroke": ("sumnet_fantom",),
+}  # in training order; the last gives the mask
+TISSUES = {"csf": 1, "gm": 2, "wm": 3}  # darkest on T1 first
+TISSUE_TITLES = {"csf": "ventricular CSF", "gm": "grey matter", "wm": "white matter"}
+RULE = re.compile(r"\s*(\w+)\s*([<>])\s*([-−]?\d+(?:\.\d+)?)\s*s?\s*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """A task with its sequences and classes, as the top-level keys of a bundle's configs give them.
+
+    Args:
+        channels: each sequence's name and its file pattern, or None to find it by its name.
+        label: the label's file pattern, or one for each class, or None to find it by its name.
+        rule: a threshold on one channel, such as "tmax > 6", that validation reports beside the model.
+        slice_size: the side, in pixels, that axial slices are resized to, or None to keep their scale.
+    """
+
+    name: TaskName
+    classes: Sequence[str]
+    channels: Mapping[str, str | None]
+    label: str | Mapping[str, str] | None = None
+    rule: str | None = None
+    slice_size: int | None = None
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Self:
+        keys = ("classes", "channels", "label", "rule", "slice_size")
+        return cls(name=config["task_name"], **{key: config[key] for key in keys if key in config})
+
+    @property
+    def values(self) -> dict[str, int]:
+        """The value that masks hold for each class."""
+        return {name: TISSUES[name] if self.name == "tissue" else index for index, name in enumerate(self.classes, 1)}
+
+    @property
+    def mask_values(self) -> np.ndarray:
+        """The same for each output channel of a model, the background first."""
+        return np.array([0, *self.values.values()], np.uint8)
+
+    @property
+    def usual_labels(self) -> dict[str, list[int]]:
+        """The values that labels hold for each class, where a site does not say."""
+        if self.name == "tissue":
+            return {name: [value] for name, value in TISSUES.items()}
+        return {name: [value, 255] if len(self.classes) == 1 else [value] for name, value in self.values.items()}
+
+    def by_rule(self, sequences: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The rule's lesion mask, from sequences in their standard units."""
+        match = RULE.fullmatch(self.rule or "")
+        assert match
+        channel, sign, threshold = match.groups()
+        threshold = threshold.replace("−", "-")
+        return sequences[channel] > float(threshold) if sign == ">" else sequences[channel] < float(threshold)
+
+
+def title(name: str) -> str:
+    """A class's name as users read it."""
+    return TISSUE_TITLES.get(name, name.replace("_", " "))
+
+
+TISSUE = Task(name="tissue", classes=tuple(TISSUES), channels={"t1": None})
