@@ -29,7 +29,7 @@ STROKE_DEFAULTS = {
     "channels": ["dwi", "tmax", "ttp"],
     "classes": ["penumbra", "core"],
     "discriminators": "local",
-    "batch_norm": True,
+    "batch_norm": False,
     "transposed": False,
 }
 DEFAULTS: dict[tuple[str, str], Mapping[str, Any]] = {

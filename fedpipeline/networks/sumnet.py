@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fedpipeline.networks.layers import Layer
 
 DEPTHS = (1, 1, 2, 2, 2)  # convolutions at each scale, in the encoder and in the decoder alike
+STEPS = (-3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0)  # whole standard units; inputs hold their inverse hyperbolic sines
 
 
 class SUMNet(nn.Module):
@@ -22,12 +23,26 @@ class SUMNet(nn.Module):
             convolution unties 9 more, which are as wide as with unpooling unless they are given too.
         batch_norm: whether each convolution is followed by one.
         transposed: whether to enlarge by transposed convolution instead of unpooling.
+        stepped: the channels, those of the slice to label, that the first layer also sees as sharp steps at `STEPS`.
+            Lesions are often drawn along a threshold of a map, which a smooth network finds only slowly.
     """
 
     def __init__(
-        self, *, channels: int, classes: int, widths: Sequence[int], batch_norm: bool, transposed: bool
+        self,
+        *,
+        channels: int,
+        classes: int,
+        widths: Sequence[int],
+        batch_norm: bool,
+        transposed: bool,
+        stepped: slice | None = None,
     ) -> None:
         super().__init__()
+        self.first, self.last = (stepped.start, stepped.stop) if stepped else (0, 0)
+        self.steps: Tensor
+        self.register_buffer("steps", torch.tensor(STEPS).asinh()[:, None, None], persistent=False)
+        self.sharpness = 40.0
+        channels += (self.last - self.first) * len(STEPS)
         self.layers, twins = _wiring(transposed)
         self.groups = [layer.output for layer in self.layers if layer.output and layer.output not in twins]
         self.groups = [*dict.fromkeys(self.groups), *twins]
@@ -59,6 +74,9 @@ class SUMNet(nn.Module):
         return self.logits(slabs).float().softmax(1)
 
     def logits(self, slabs: Tensor) -> Tensor:
+        if self.last:
+            steps = (slabs[:, self.first : self.last, None] - self.steps) * self.sharpness
+            slabs = torch.cat([slabs, steps.clamp(-1, 1).flatten(1, 2)], 1)
         x = slabs.contiguous(memory_format=torch.channels_last)
         skips: list[tuple[Tensor, Tensor]] = []
         for stage in self.encoder:

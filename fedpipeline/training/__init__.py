@@ -11,7 +11,7 @@ from fedpipeline.training.losses import CascadeDiceLoss, CascadePSPLoss
 from fedpipeline.training.muon import Muon
 from fedpipeline.training.rewards import Episoded
 from fedpipeline.training.scans import Conformd, LoadSubjectd, PlaneInferer, Restored, SaveMaskd
-from fedpipeline.training.slicing import Observed, RandNoised, RandPatchd, RandScannerd, RandSliced
+from fedpipeline.training.slicing import Observed, RandPatchd, RandScannerd, RandSliced, RandTurnd
 from fedpipeline.training.standalone import bundle_root, cohort_in, report, scans_in, train_alone
 from fedpipeline.training.validation import BestThresholds, ClassScores, ScanEvaluator, WholeLesion
 from fedpipeline.training.weights import load_threshnet, load_weights
@@ -30,10 +30,10 @@ __all__ = [
     "Muon",
     "Observed",
     "PlaneInferer",
-    "RandNoised",
     "RandPatchd",
     "RandScannerd",
     "RandSliced",
+    "RandTurnd",
     "Restored",
     "SaveMaskd",
     "ScanEvaluator",

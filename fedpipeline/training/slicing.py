@@ -61,18 +61,16 @@ class RandScannerd(Randomizable, Transform):
         return {**data, "image": image}
 
 
-class RandNoised(Randomizable, Transform):
-    """Add Gaussian noise inside the brain. Quantitative maps allow no change of gain or contrast."""
+class RandTurnd(Randomizable, Transform):
+    """With `enabled`, mirror a square patch along its columns, and transpose it, each half of the time."""
 
-    def __init__(self, slicing: Slicing, *, spread: float) -> None:
-        self.channels, self.spread = slicing.channels - 3 * slicing.position, spread
+    def __init__(self, *, enabled: bool) -> None:
+        self.enabled = enabled
 
     def __call__(self, data: Item) -> Item:
-        image = data["image"][: self.channels]
-        if self.spread:
-            noise = np.random.default_rng(self.R.randint(2**31)).standard_normal(image.shape, np.float32)
-            image += self.spread * self.R.random() * noise * (image != 0)
-        return data
+        mirror, transpose = self.R.random(2) < self.enabled / 2
+        turned = {key: np.flip(data[key], -1) if mirror else data[key] for key in ("image", "label")}
+        return {**data, **{key: (each.swapaxes(-1, -2) if transpose else each).copy() for key, each in turned.items()}}
 
 
 class Observed(Transform):

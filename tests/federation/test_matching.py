@@ -23,7 +23,7 @@ def some_seeds(test):
 
 def network(options, seed, widths=WIDTHS):
     torch.manual_seed(seed)
-    built = SUMNet(channels=3, classes=2, widths=widths, **options)
+    built = SUMNet(channels=3, classes=2, widths=widths, stepped=slice(0, 1), **options)
     for module in built.modules():
         if isinstance(module, torch.nn.BatchNorm2d):  # as training would leave them
             module.momentum = 1.0
