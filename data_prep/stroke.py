@@ -84,7 +84,9 @@ def prepare(dataset: str, download: Path, out: Path) -> None:
     sites = deal(dataset, cases, task)
     for site, members in sites.items():
         for case in members:
-            copy_case(case, task, out / "sites" / site / case.name)
+            copy_case(case, task, folder := out / "sites" / site / case.name)
+            if dataset == "spes":  # its Tmax is in tenths of a second
+                (folder / f"{case.name}_tmax.json").write_text('{"Units": "ds"}\n', encoding="utf-8")
     settings = {
         "format": 1,
         "task": "stroke",

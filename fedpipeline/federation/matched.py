@@ -15,17 +15,28 @@ from fedpipeline.networks.layers import Layer
 class MatchedAverage(FedAvg):
     """FANTOM's Algorithm 1: match all layers of `bundle` in round 0, and take the mean from then on.
 
-    `groups` are the network's groups of channels, in the order of its `widths`.
+    `groups` are the network's groups of channels, in the order of its `widths`. With `apart`, sites
+    start from models of their own, so matching moves most channels away from their optimiser's moments.
     """
 
     bundle: str
     layers: Sequence[Layer]
     groups: Sequence[str]
     grow: bool
+    apart: bool = False
+
+    @property
+    def matching_rounds(self) -> int:
+        return 1
+
+    def request(self, state: State, site: str) -> Request:
+        return replace(
+            super().request(state, site), fresh_optimizers=self.apart and state.round == self.matching_rounds
+        )
 
     def aggregate(self, state: State, updates: Mapping[str, Reply]) -> State:
         mean = super().aggregate(state, updates)
-        if state.round or state.pending:
+        if state.round >= self.matching_rounds or state.pending:
             return mean
         models = [updates[site].models[self.bundle] for site in sorted(updates)]
         alignment = match(self.layers, models, grow=self.grow)
@@ -47,6 +58,10 @@ class FedMA(MatchedAverage):
     freezes them and retrains the rest. After the last layer, all adopt the global model and take the mean.
     """
 
+    @property
+    def matching_rounds(self) -> int:
+        return len(self.layers)
+
     def request(self, state: State, site: str) -> Request:
         request = super().request(state, site)
         if not state.memory:
@@ -57,7 +72,7 @@ class FedMA(MatchedAverage):
         )
 
     def aggregate(self, state: State, updates: Mapping[str, Reply]) -> State:
-        if state.round >= len(self.layers) or state.pending:
+        if state.round >= self.matching_rounds or state.pending:
             return FedAvg.aggregate(self, state, updates)
         sites = sorted({*updates, *state.memory.get("sites", ())})
         models = [updates[s].models[self.bundle] if s in updates else self._own(state, s)["weights"] for s in sites]

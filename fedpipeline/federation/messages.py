@@ -23,6 +23,7 @@ class Request:
     widths: Mapping[str, Sequence[int]] = field(default_factory=dict)
     frozen: Mapping[str, Sequence[str]] = field(default_factory=dict)
     proximal: float = 0.0
+    fresh_optimizers: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

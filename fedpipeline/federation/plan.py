@@ -61,7 +61,7 @@ def _demo_sites(run: Path, task: str | None) -> dict[str, Any]:
     names = {hospital: subject_names(hospital, task or "tissue") for hospital in HOSPITALS}
     return {
         "sites": {
-            h: {"path": (run / "simulated" / h).resolve(), "train": n[:-1], "validate": n[-1:]}
+            h: {"path": (run / "simulated" / (task or "tissue") / h).resolve(), "train": n[:-1], "validate": n[-1:]}
             for h, n in names.items()
         }
     }

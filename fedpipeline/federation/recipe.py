@@ -46,6 +46,7 @@ class Recipe:
             bundle=self.final_name,
             layers=network.layers,
             groups=network.groups,
+            apart=any(site.start_from for site in settings.sites.values()),
             grow=settings.matching == "growing",
         )
 
@@ -77,6 +78,12 @@ class Recipe:
                 raise InputError(
                     f"{run} reads {theirs[0]} and labels {theirs[1]}, but this federation has {ours[0]} and {ours[1]}."
                 )
+            for key in ("sizes", "batch_norm", "transposed"):
+                if (found := stored.config("train").get(key)) != (wanted := bundle.config("train").get(key)):
+                    raise InputError(
+                        f"{run} has the {key} {found}, but this federation has {wanted}. "
+                        "A site can bring only a network of the same settings, which matching has not grown."
+                    )
             models[name] = copy_of(
                 without_copy(load_weights(bundle.network(), stored.root / "models/model.pt").state_dict())
             )

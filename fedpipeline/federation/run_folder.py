@@ -39,8 +39,10 @@ class RunFolder:
         file, metrics = self.path / "federation.yaml", self.path / "metrics.json"
         if not self.path.exists() or (self.path.is_dir() and not any(self.path.glob("[!.]*"))):
             return None
-        if not (file.is_file() and (self.checkpoints.is_dir() or metrics.is_file())):
+        if not (file.is_file() and "versions" in read_file(file)):
             return "is neither a run nor an empty folder. Choose another --out."
+        if any(site.start_from == self.path.resolve() for site in settings.sites.values()):
+            return "holds the model that a site starts from. Choose another --out."
         if overwrite:
             return None
         fix = "Choose another --out, or replace it with --overwrite."
@@ -68,8 +70,8 @@ class RunFolder:
             if overwrite:
                 self._clear()
             versions = {"fedpipeline": __version__} | {name: version(name) for name in LIBRARIES}
-            self.checkpoints.mkdir(exist_ok=True)
             write_text(self.path / "federation.yaml", settings.model_copy(update={"versions": versions}).as_yaml())
+            self.checkpoints.mkdir(exist_ok=True)
             yield
 
     def load(self, arm: str) -> tuple[State, list[RoundRecord]] | None:
@@ -92,6 +94,5 @@ class RunFolder:
         for folder in (self.checkpoints, self.path / "bundles"):
             if folder.exists():
                 shutil.rmtree(folder)
-        self.checkpoints.mkdir()
         for name in ("metrics.json", "report.html"):
             (self.path / name).unlink(missing_ok=True)

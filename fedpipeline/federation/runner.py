@@ -82,8 +82,8 @@ def _prepare(plan: Plan, threads: int, progress: Progress) -> tuple[Experiment, 
     experiment = Experiment(recipe, plan.folder, cohorts, threads=threads, progress=progress)
     subjects = load_cohorts(cohorts.values(), recipe.task)
     for name, cohort in cohorts.items():
-        if cohort.unlabelled:
-            progress.note(f"{name}: skipping the scans without a label: {', '.join(cohort.unlabelled)}.")
+        if cohort.skipped:
+            progress.note(f"{name}: skipping the cases that lack a scan or a label: {', '.join(cohort.skipped)}.")
         if not cohort.validate:
             progress.note(f"{name} trains, but has no subject for validation.")
     return experiment, subjects

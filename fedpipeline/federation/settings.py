@@ -140,6 +140,8 @@ class Settings(Section):
             yield f"`label` must be one pattern, or one for each of {classes}."
         if self.rule and not ((match := RULE.fullmatch(self.rule)) and match[1] in channels):
             yield f"`rule` is '{self.rule}', but must compare one of {channels} with a number, as in 'tmax > 6'."
+        if self.patience and self.strategy == "fedma":
+            yield "`fedma` has no whole model until its last layer, so it cannot stop early. Leave out `patience`."
         if self.proximal and self.strategy != "fedprox":
             yield "`proximal` is for `strategy: fedprox` only."
         known = ["background", *(TISSUES if self.task == "tissue" else classes)]
@@ -166,8 +168,8 @@ def checked(content: Mapping[str, Any], source: object) -> Settings:
     given.setdefault("weighted", given["strategy"] in ("fedavg", "fedprox"))
     if given["strategy"] == "fedprox":
         given.setdefault("proximal", 0.01)
-    if given.get("task") == "stroke" and isinstance(given["channels"], list | dict) and "tmax" in given["channels"]:
-        given.setdefault("rule", "tmax > 6")
+    if given.get("task") == "stroke" and isinstance(channels := given.get("channels"), list | dict):
+        given.setdefault("rule", next((f"{name} > 6" for name in channels if str(name).lower() == "tmax"), None))
     try:
         return Settings.model_validate(given)
     except ValidationError as error:

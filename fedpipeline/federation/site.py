@@ -102,6 +102,8 @@ class Site(ClientAlgo):
         self.steps_due = epochs * sum(len(trainer.data_loader) for trainer in self.trainers.values())
         for name, trainer in self.trainers.items():
             self._prepare(trainer, models, round_)
+            if extra.get("fresh_optimizers"):
+                trainer.optimizer.state.clear()
             trainer.freeze(extra.get("frozen", {}).get(name, ()))
             trainer.proximal, self.algos[name].local_epochs = extra.get("proximal", 0.0), epochs
             self.algos[name].train(ExchangeObject(weights=complete(name, models)))

@@ -49,12 +49,15 @@ class Case:
         return paths[0]
 
 
-def find_cases(folder: Path, task: Task, files: Sequence[Path] | None = None) -> list[Case]:
+def find_cases(folder: Path, task: Task, files: Sequence[Path] | None = None, *, strict: bool = False) -> list[Case]:
     """The cases under `folder`, or among its `files`. They may have a folder each or lie side by side."""
     if not folder.is_dir():
         raise UsageError(f"{folder}: no such folder. Check the path.")
     relative = [path.relative_to(folder) for path in (_images(folder) if files is None else files)]
-    naming = Naming(task, relative)
+    try:
+        naming = Naming(task, relative, strict=strict)
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from error
     named = {path: reading for path in relative if (reading := naming.read(path))}
     groups = _by_folder(_by_subject(named, loosely=bool(naming.patterns)), named)
     cases = []
@@ -66,7 +69,7 @@ def find_cases(folder: Path, task: Task, files: Sequence[Path] | None = None) ->
         place = _place(Path(os.path.commonpath([path.parent for path in group])))
         # Files that only their folder holds together are named after it.
         subject = min(subjects - {""}, key=len, default="") if "" not in subjects or not place else ""
-        cases.append(Case(subject or (place[-1] if place else folder.resolve().name), dict(roles)))
+        cases.append(Case(subject or _folder_name(folder.joinpath(*place)), dict(roles)))
     return sorted(named_apart(cases), key=lambda case: case.name)
 
 
@@ -78,7 +81,7 @@ def find_scans(inputs: Sequence[Path], task: Task) -> list[Case]:
     files = [Path(os.path.abspath(path)) for path in inputs if not path.is_dir()]
     sources = {path: find_cases(path, task) for path in inputs if path.is_dir()}
     if len(task.channels) == 1:
-        sources |= {path: [Case(case_name(path), dict.fromkeys(task.channels, (path,)))] for path in files}
+        sources |= _one_case_each(files, task)
     elif files:
         sources[files[0]] = find_cases(Path(os.path.commonpath([path.parent for path in files])), task, files)
     cases: dict[Path, Case] = {}
@@ -92,9 +95,22 @@ def find_scans(inputs: Sequence[Path], task: Task) -> list[Case]:
     return named_apart(list(cases.values()))
 
 
+def _one_case_each(files: Sequence[Path], task: Task) -> dict[Path, list[Case]]:
+    """A file that is asked for is a scan whatever its name, unless it is the label of another, as a shell's * gives."""
+    naming = Naming(task, files)
+    readings = {path: naming.read(Path(path.name)) or ("", "") for path in files}
+    names = {path: subject or case_name(path) for path, (_, subject) in readings.items()}
+    scanned = {(path.parent, names[path]) for path in files if not readings[path][0].startswith(LABEL)}
+    return {
+        path: [Case(names[path], dict.fromkeys(task.channels, (path,)))]
+        for path in files
+        if not (readings[path][0].startswith(LABEL) and (path.parent, names[path]) in scanned)
+    }
+
+
 def case_name(path: Path) -> str:
     """The subject in a file's name or, for a name like `t1.nii.gz`, that of its folder."""
-    return subject_in(path) or Path(os.path.abspath(path)).parent.name
+    return subject_in(path) or _folder_name(path.parent)
 
 
 def named_apart(cases: Sequence[Case]) -> list[Case]:
@@ -158,6 +174,12 @@ def _by_folder(groups: list[list[Path]], named: Named) -> list[list[Path]]:
 
 def _place(folder: Path) -> tuple[str, ...]:
     return tuple(part for part in folder.parts if part.lower() not in SORTING_FOLDERS)
+
+
+def _folder_name(folder: Path) -> str:
+    """The nearest folder that names a case. A session's goes with its subject's."""
+    *_, outer, name = "", "", *_place(Path(os.path.abspath(folder)))[1:]
+    return f"{outer}_{name}" if name.startswith("ses-") else name or "scan"
 
 
 def _any_file(case: Case) -> Path:

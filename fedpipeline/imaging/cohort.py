@@ -9,6 +9,7 @@ from typing import Any
 
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.imaging.cases import find_cases
+from fedpipeline.imaging.naming import person_in
 from fedpipeline.imaging.subjects import Subject, SubjectFiles, load_subject
 from fedpipeline.tasks import Task, title
 
@@ -19,11 +20,14 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class Cohort:
-    """MONAI data lists: each record has a `name`, the files `image` and `label`, and the label's `values`."""
+    """MONAI data lists: each record has a `name`, the files `image` and `label`, and the label's `values`.
+
+    `skipped` names the cases that have a scan or a label, but not both.
+    """
 
     train: list[Record]
     validate: list[Record]
-    unlabelled: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
     simulated: bool = False
 
 
@@ -39,8 +43,10 @@ def find_cohort(
 
     A list that is not given takes the other subjects. With neither, a fifth of them, chosen by name
     alone so that every seed validates on the same, is kept for validation.
+    A subject's sessions stay together.
     """
-    scanned = [case for case in find_cases(folder, task) if case.scanned(task)]
+    found = find_cases(folder, task, strict=True)
+    scanned = [case for case in found if case.scanned(task)]
     cases = {case.name: case for case in scanned if case.labelled}
     if not cases:
         files = ", ".join(pattern or f"01_{name}.nii.gz" for name, pattern in task.channels.items())
@@ -53,13 +59,14 @@ def find_cohort(
             near = get_close_matches(name, cases, cutoff=0)
             raise UsageError(f"{folder} has no labelled subject '{name}'. The nearest are {', '.join(near)}.")
     if validate is None and train is None:
-        shuffled = sorted(cases, key=lambda name: hashlib.sha256(name.encode(errors="replace")).digest())
-        validate = sorted(shuffled[: max(round(VALIDATION_SHARE * len(cases)), len(cases) > 1)])
+        people = sorted(set(map(person_in, cases)), key=lambda p: hashlib.sha256(p.encode(errors="replace")).digest())
+        kept = set(people[: max(round(VALIDATION_SHARE * len(people)), len(people) > 1)])
+        validate = [name for name in cases if person_in(name) in kept]
     if validate is None:
-        validate = [name for name in cases if name not in (train or ())]
+        validate = [name for name in cases if person_in(name) not in set(map(person_in, train or ()))]
     if train is None:
-        train = [name for name in cases if name not in validate]
-    if both := sorted(set(train) & set(validate)):
+        train = [name for name in cases if person_in(name) not in set(map(person_in, validate))]
+    if both := sorted(set(map(person_in, train)) & set(map(person_in, validate))):
         raise UsageError(f"{folder}: {', '.join(both)} would be both trained and validated on. Keep each in one list.")
     if not train:
         raise UsageError(f"{folder}: no subject is left to train on. Validate on fewer.")
@@ -78,8 +85,8 @@ def find_cohort(
     if problems:
         raise InputError("\n".join(problems))
     split = ([records[name] for name in dict.fromkeys(names)] for names in (train, validate))
-    unlabelled = tuple(case.name for case in scanned if not case.labelled)
-    return Cohort(next(split), next(split), unlabelled, (folder / SIMULATED_MARK).exists())
+    skipped = tuple(case.name for case in found if case.name not in cases)
+    return Cohort(next(split), next(split), skipped, (folder / SIMULATED_MARK).exists())
 
 
 def scan_paths(record: Record) -> list[Path]:

@@ -1,15 +1,18 @@
 """What each kind of sequence's values mean, and the scale on which networks see them."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 
 from fedpipeline.errors import InputError
+from fedpipeline.imaging.volume import image_suffix
 
 # Sequences whose scale is the scanner's whim. Any other is quantitative, and keeps its physical scale.
 WEIGHTED = {"dwi", "b0", "b1000", "trace", "flair", "t1", "t1c", "t2"}
 T1_CEILING = 2.0  # conformed intensity at which hot voxels are cut
 DELAY_UNIT = 6.0  # seconds
+TICKS = {"s": 1, "ds": 10, "ms": 1000}  # in a second
 
 
 def foreground(voxels: np.ndarray) -> tuple[np.ndarray, float]:
@@ -48,15 +51,37 @@ def in_standard_units(channel: str, voxels: np.ndarray, brain: np.ndarray, path:
     if kind == "adc":
         return image / 1000.0 ** round(np.log10(median) / 3)
     if kind == "ttp":
-        return image / (1000 if median > 2000 else 10 if median > 70 else 1)
+        return image / (_stated_ticks(path) or (1000 if median > 2000 else 10 if median > 70 else 1))
     if kind == "tmax":
-        # Most of any brain has a Tmax under 6 s, and no perfusion scan lasts long enough to measure 60.
-        if 6 <= median < 8 and high < 60:
-            raise InputError(
-                f"{path} has a median of {median:.1f}, which fits neither seconds nor tenths. Check the map."
-            )
-        return image / (1000 if high > 1500 else 10 if median >= 8 or high >= 60 else 1)
+        return image / (_stated_ticks(path) or _tmax_ticks(image[brain & image.any((0, 1))], median, high, path))
     return image
+
+
+def _tmax_ticks(covered: np.ndarray, median: float, high: float, path: Path) -> int:
+    """Most of any brain has a Tmax under 6 s. `median` and `high` leave out the zeros, which `covered` holds."""
+    if median < 6 and high < 60:
+        return TICKS["s"]
+    if np.median(covered) >= 8:
+        return TICKS["ms" if median > 300 else "ds"]
+    raise InputError(
+        f"{path} could be in seconds or in tenths. Say which in {_sidecar(path).name} beside it: "
+        '{"Units": "s"} or {"Units": "ds"}.'
+    )
+
+
+def _sidecar(path: Path) -> Path:
+    return path.with_name(path.name[: len(path.name) - len(image_suffix(path))] + ".json")
+
+
+def _stated_ticks(path: Path) -> int | None:
+    """The unit in a BIDS sidecar, or the one that SPES is known to store Tmax in."""
+    if not _sidecar(path).is_file():
+        return TICKS["ds"] if path.name.startswith("VSD.Brain.XX.O.MR_Tmax") else None
+    try:
+        unit = json.loads(_sidecar(path).read_bytes()).get("Units")
+        return None if unit is None else TICKS[unit]
+    except (ValueError, AttributeError, KeyError, TypeError) as error:
+        raise InputError(f'{_sidecar(path)} must be JSON whose "Units" is one of {list(TICKS)}.') from error
 
 
 def scale_for_network(channel: str, image: np.ndarray) -> np.ndarray:

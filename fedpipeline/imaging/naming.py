@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
+from fedpipeline.errors import InputError
 from fedpipeline.imaging.volume import image_suffix
 from fedpipeline.tasks import Task
 
@@ -34,14 +35,24 @@ def subject_in(path: Path) -> str:
     return text
 
 
-def names_another_sequence(path: Path) -> bool:
-    return before(NOT_T1_WORDS, stem(path)) is not None
+def names_another_sequence(path: Path, channel: str) -> bool:
+    """Whether the name ends in a known sequence other than `channel`, as `01_T2w_brain.nii.gz` does for a T1."""
+    text = before("brain|stripped", stem(path)) or stem(path)
+    return before(NOT_T1_WORDS, text) is not None and before(_word(channel), text) is None
+
+
+def person_in(case: str) -> str:
+    """A case's name without its session, visit or run."""
+    return re.sub(r"[-_](ses|session|visit|run|acq)([-_]\w|\d).*", "", case, flags=re.IGNORECASE)
 
 
 class Naming:
-    """Reads the names of `files`, relative to their site. A pattern that fits none gives way to the usual names."""
+    """Reads the names of `files`, relative to their site.
 
-    def __init__(self, task: Task, files: Sequence[Path]) -> None:
+    A pattern that fits none of them is an error if `strict`, and otherwise gives way to the usual names.
+    """
+
+    def __init__(self, task: Task, files: Sequence[Path], *, strict: bool = False) -> None:
         labels = (
             {f"{LABEL}:{k}": v for k, v in task.label.items()}
             if isinstance(task.label, Mapping)
@@ -50,6 +61,9 @@ class Naming:
         patterns = {role: _compiled(pattern) for role, pattern in {**labels, **task.channels}.items() if pattern}
         self.task = task
         self.patterns = {role: p for role, p in patterns.items() if any(p.search(f.as_posix()) for f in files)}
+        if strict and (unused := [role for role in patterns if role not in self.patterns]):
+            pattern = {**labels, **task.channels}[unused[0]]
+            raise InputError(f"no image matches {pattern}, the pattern for {unused[0]}. Check it, and its suffix.")
 
     def read(self, path: Path) -> tuple[str, str] | None:
         """The role and the subject, or None for a file that the task has no use for."""
@@ -75,7 +89,8 @@ class Naming:
 
     def _as_channel(self, path: Path) -> tuple[str, str] | None:
         if self.task.name == "tissue":
-            return None if names_another_sequence(path) else (next(iter(self.task.channels)), subject_in(path))
+            [channel] = self.task.channels
+            return None if names_another_sequence(path, channel) else (channel, subject_in(path))
         for name in sorted(self.task.channels, key=len, reverse=True):  # z_adc before adc
             if (rest := before(_word(name), stem(path))) is not None:
                 return name, rest

@@ -22,21 +22,25 @@ def on_first_grid(channels: Sequence[str], scans: Sequence[Volume], brain: np.nd
 
 def _resampled(scan: Volume, first: Volume, brain: np.ndarray) -> np.ndarray:
     try:
-        return on_grid_of(scan, first)
+        voxels = on_grid_of(scan, first)
     except InputError:
-        from scipy import ndimage  # a fifth of a second that most cases need not wait
+        voxels = _interpolated(scan, first, brain)
+    # Stripped sequences can share a field of view, or even a grid, and still miss each other.
+    if (overlap := np.mean(np.nan_to_num(voxels[brain]) != 0)) < LEAST_OVERLAP:
+        raise InputError(
+            f"{scan.path} does not overlap {first.path}: it covers {overlap:.0%} of the brain. "
+            "Check that both are of one subject, and register them."
+        )
+    return voxels
+
+
+def _interpolated(scan: Volume, first: Volume, brain: np.ndarray) -> np.ndarray:
+    from scipy import ndimage  # a fifth of a second that most cases need not wait
 
     mapping = np.linalg.inv(scan.affine_mm) @ first.affine_mm
     places = mapping[:3, :3] @ np.nonzero(brain) + mapping[:3, 3:]
     covered = ((places >= -0.5) & (places <= np.array(scan.voxels.shape)[:, None] - 0.5)).all(0)
     source = np.nan_to_num(scan.voxels.astype(np.float32), posinf=0, neginf=0)
-    values = ndimage.map_coordinates(source, places, order=1, mode="nearest") * covered
-    # Stripped sequences can share a field of view and still miss each other.
-    if (overlap := np.count_nonzero(values) / values.size) < LEAST_OVERLAP:
-        raise InputError(
-            f"{scan.path} does not overlap {first.path}: it covers {overlap:.0%} of the brain. "
-            "Check that both are of one subject, and register them."
-        )
     voxels = np.zeros(brain.shape, np.float32)
-    voxels[brain] = values
+    voxels[brain] = ndimage.map_coordinates(source, places, order=1, mode="nearest") * covered
     return voxels

@@ -7,6 +7,8 @@ from typing import Any, Literal, Self
 import numpy as np
 
 Plane = Literal["sagittal", "coronal", "axial"]
+Network = Callable[[np.ndarray], np.ndarray]
+Map = Callable[..., Iterable[np.ndarray]]
 AXIS: dict[Plane, int] = {"sagittal": 0, "coronal": 1, "axial": 2}
 
 
@@ -17,6 +19,7 @@ class Slicing:
     A slab's channels are `context` slices, the slice to label and `context` more, each with all its
     `sequences`. With `position` there follows each pixel's place in the brain: distance from the midline,
     back to front, and bottom to top. Its sides are multiples of `stride`.
+    With `mirrored`, predictions are also averaged over the volume's four mirror images in X and Y.
     """
 
     planes: Sequence[Plane]
@@ -24,12 +27,14 @@ class Slicing:
     position: bool = False
     sequences: Sequence[str] = ("t1",)
     stride: int = 8
+    mirrored: bool = False
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
         """From the top-level keys of a bundle's config."""
         return cls(
-            sequences=list(config["channels"]), **{k: config[k] for k in ("planes", "context", "position", "stride")}
+            sequences=list(config["channels"]),
+            **{k: config[k] for k in ("planes", "context", "position", "stride", "mirrored")},
         )
 
     @property
@@ -71,15 +76,23 @@ class Slicing:
     def predict(
         self,
         image: np.ndarray,
-        network: Callable[[np.ndarray], np.ndarray],
+        network: Network,
         *,
         batch: int,
-        map_: Callable[..., Iterable[np.ndarray]] = map,
+        map_: Map = map,
     ) -> np.ndarray:
         """Run `network` on every slab, and return its mean over the planes as (class, X, Y, Z).
 
         Pass a pool's `map` to run batches side by side.
         """
+        total = self._over_planes(image, network, batch, map_)
+        mirrors = ((1,), (2,), (1, 2)) if self.mirrored else ()
+        for axes in mirrors:
+            total += np.flip(self._over_planes(np.flip(image, axes), network, batch, map_), axes)
+        total /= len(self.planes) * (1 + len(mirrors))
+        return total
+
+    def _over_planes(self, image: np.ndarray, network: Network, batch: int, map_: Map) -> np.ndarray:
         batches = [(plane, start) for plane in self.planes for start in range(0, image.shape[1 + AXIS[plane]], batch)]
 
         def run(job: tuple[Plane, int]) -> np.ndarray:
@@ -93,7 +106,6 @@ class Slicing:
             if not total.size:
                 total = np.zeros((output.shape[1], *image.shape[1:]), np.float32)
             stacked(total, plane)[start : start + batch] += output
-        total /= len(self.planes)
         return total
 
 

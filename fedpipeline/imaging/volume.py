@@ -17,7 +17,9 @@ from fedpipeline.storage import atomically
 NIBABEL_SUFFIXES = (".nii.gz", ".nii", ".hdr", ".img", ".mgz")
 ITK_SUFFIXES = (".mha", ".nrrd")
 MAX_VOXELS = 900**3  # a 270 mm cube at 0.3 mm
+UNIT_CODES = {1: "meter", 3: "micron"}  # NIfTI's; any other is taken for mm
 MM_PER_UNIT = {"meter": 1000.0, "micron": 0.001}
+NOTE_KEY = "description"
 RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 READ_FAILURES = (OSError, EOFError, ValueError, RuntimeError, zlib.error, ImageFileError, HeaderDataError)
 
@@ -30,7 +32,7 @@ class Volume:
     affine: np.ndarray
     path: Path
     unit: str = "mm"
-    note: str = ""  # NIfTI's description, of at most 80 characters
+    note: str = ""  # the header's description: at most 80 characters, and none in .mgz
 
     @property
     def affine_mm(self) -> np.ndarray:
@@ -101,7 +103,7 @@ def _read_with_nibabel(path: Path) -> Volume:
     shape = _spatial_shape(path, tuple(map(int, image.shape)))
     unit, note = "mm", ""
     if isinstance(image, nib.Nifti1Pair):
-        unit = image.header.get_xyzt_units()[0].replace("unknown", "mm")
+        unit = UNIT_CODES.get(int(image.header["xyzt_units"]) % 8, "mm")
         note = image.header["descrip"].item().decode(errors="replace")
     return Volume(np.asarray(image.dataobj).reshape(shape), image.affine, path, unit, note)
 
@@ -120,7 +122,7 @@ def _read_with_itk(path: Path) -> Volume:
     image = reader.GetOutput()
     matrix = itk.array_from_matrix(image.GetDirection()) * np.array(image.GetSpacing())
     affine = RAS_TO_LPS @ nib.affines.from_matvec(matrix, np.array(image.GetOrigin()))
-    return Volume(itk.array_from_image(image).T, affine, path)
+    return Volume(itk.array_from_image(image).T, affine, path, note=str(dict(image).get(NOTE_KEY, "")))
 
 
 def _write_with_itk(volume: Volume, path: Path) -> None:
@@ -131,4 +133,6 @@ def _write_with_itk(volume: Volume, path: Path) -> None:
     image.SetSpacing(volume.spacing.tolist())
     image.SetOrigin(affine[:3, 3].tolist())
     image.SetDirection(itk.matrix_from_array(np.ascontiguousarray(affine[:3, :3] / volume.spacing)))
+    if volume.note:
+        image[NOTE_KEY] = volume.note
     itk.imwrite(image, str(path), compression=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.imaging.cases import STROKE_HINT, Case, find_scans
 from fedpipeline.imaging.conform import conform, restore
-from fedpipeline.imaging.labels import as_mask
+from fedpipeline.imaging.labels import as_mask, classes_of
 from fedpipeline.imaging.naming import LABEL, names_another_sequence
 from fedpipeline.imaging.volume import image_suffix, read_volume, write_volume
 from fedpipeline.inference.model import Model
@@ -83,12 +83,24 @@ def _destinations(cases: Sequence[Case], out: Path) -> list[Path]:
     return masks
 
 
+def _holds_other_work(path: Path) -> bool:
+    """Whether an image is there that `segment` did not write, such as a manual label."""
+    try:
+        return classes_of(read_volume(path)) is None
+    except InputError:
+        return False
+
+
 def _segment_case(case: Case, model: Model, destination: Path) -> Segmentation:
     task = model.task
     try:
         paths = case.scans(task)
-        if task.name == "tissue" and not any(task.channels.values()) and names_another_sequence(paths[0]):
-            raise InputError(f"{paths[0]} is named as another sequence, but this model reads a T1. {STROKE_HINT}")
+        channel, pattern = next(iter(task.channels.items()))
+        if len(paths) == 1 and not pattern and names_another_sequence(paths[0], channel):
+            hint = STROKE_HINT if task.name == "tissue" else "Give that sequence."
+            raise InputError(f"{paths[0]} is named as another sequence, but this model reads {channel}. {hint}")
+        if _holds_other_work(destination):
+            raise InputError(f"{destination} is not marked as an earlier mask, and would be lost. Change --out.")
         scans = [read_volume(path) for path in paths]
         image, geometry = conform(scans, task)
         mask = restore(model.predict(image), geometry, task.mask_values)

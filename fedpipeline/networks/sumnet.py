@@ -38,7 +38,8 @@ class SUMNet(nn.Module):
         stepped: slice | None = None,
     ) -> None:
         super().__init__()
-        self.first, self.last = (stepped.start, stepped.stop) if stepped else (0, 0)
+        self.first: int = stepped.start if stepped else 0
+        self.last: int = stepped.stop if stepped else 0
         self.steps: Tensor
         self.register_buffer("steps", torch.tensor(STEPS).asinh()[:, None, None], persistent=False)
         self.sharpness = 40.0

@@ -37,18 +37,29 @@ def evaluate(
     predicted = _masks(Path(predictions), TISSUE)
     task = Task(name="stroke", classes=classes, channels={}) if classes else _task_of(predicted, Path(truth))
     true = _masks(Path(truth), task)
-    if Path(predictions).is_file() and len(true) == 1:
+    if Path(predictions).is_file() and len(true) == 1 and not _names_a_case(Path(predictions), Path(truth)):
         true = {name: next(iter(true.values())) for name in predicted}
     cases, failed = {}, {}
     for name, case in predicted.items():
         try:
             if name not in true:
                 raise InputError(f"{truth} holds no label for {name}. Masks and labels are paired by name.")
+            if Path(predictions).is_dir() and predictions != truth and _same_file(case, true[name]):
+                raise InputError(f"the only label for {name} in {truth} is the mask itself. Give the true labels.")
             cases[name] = _score(case, true[name], task)
         except InputError as error:
             failed[name] = str(error)
     mean = {name: mean_scores([each[name] for each in cases.values()]) for name in map(title, task.classes) if cases}
     return Evaluation(cases, mean, failed, sorted(true.keys() - predicted.keys()))
+
+
+def _names_a_case(prediction: Path, truth: Path) -> bool:
+    """Whether a lone mask must be paired by name: `segment` named it after its case, and the truth is a folder."""
+    return truth.is_dir() and prediction.name.endswith("_dseg.nii.gz")
+
+
+def _same_file(predicted: Case, true: Case) -> bool:
+    return [path.resolve() for path in predicted.files[LABEL]] == [path.resolve() for path in true.files.get(LABEL, ())]
 
 
 def _masks(path: Path, task: Task) -> dict[str, Case]:

@@ -14,7 +14,7 @@ from fedpipeline.training.scans import Conformd, LoadSubjectd, PlaneInferer, Res
 from fedpipeline.training.slicing import Observed, RandPatchd, RandScannerd, RandSliced, RandTurnd
 from fedpipeline.training.standalone import bundle_root, cohort_in, report, scans_in, train_alone
 from fedpipeline.training.validation import BestThresholds, ClassScores, ScanEvaluator, WholeLesion
-from fedpipeline.training.weights import load_threshnet, load_weights
+from fedpipeline.training.weights import StrictCheckpointLoader, load_threshnet, load_weights
 
 __all__ = [
     "AdversarialTrainer",
@@ -39,6 +39,7 @@ __all__ = [
     "ScanEvaluator",
     "SliceLoader",
     "Slicing",
+    "StrictCheckpointLoader",
     "Task",
     "WholeLesion",
     "best_device",

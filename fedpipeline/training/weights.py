@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from ignite.engine import Engine, Events
 from torch import Tensor, nn
 
 from fedpipeline.errors import InputError
@@ -44,6 +45,16 @@ def copy_of(weights: Mapping[str, Tensor]) -> Weights:
 def load_weights(network: nn.Module, path: str | Path) -> nn.Module:
     """Load a checkpoint that fits `network` exactly."""
     return _fill(network, read_tensors(Path(path)), path)
+
+
+class StrictCheckpointLoader:
+    """A handler that loads weights when its engine starts. `MonaiAlgo` disables it by its name, as it does MONAI's."""
+
+    def __init__(self, network: nn.Module, path: str | Path) -> None:
+        self.network, self.path = network, path
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.STARTED, lambda: load_weights(self.network, self.path))
 
 
 def load_threshnet(refiner: Refiner, path: str | Path | None) -> Refiner:

@@ -120,7 +120,8 @@ def test_the_configs_agree_on_the_model(preset):
     for train, *others in (threshnet, refiner, sumnet):
         for key in ("task", "slicing", "network_def", *train["stored_settings"]):
             assert all(other.get(key, train[key]) == train[key] for other in others), key
-        assert others[0]["validate"] == train["validate"]
+        validate = others[0]["validate"]
+        assert validate | {"handlers": validate["handlers"][1:]} == train["validate"]
     assert all(config["threshnet_sizes"] == threshnet[0]["sizes"] for config in refiner)
 
 

@@ -41,6 +41,9 @@ def moved_label(site):
         (GOOD + "task: stroke\nclasses: ['$1+1']", None, 2, "`classes.0` is '$1+1'"),
         (GOOD + "channels: {t1: '$1+1'}", None, 2, "`channels.t1` is '$1+1'"),
         (GOOD + "task: stroke\nstrategy: fedma\nrounds: 5", None, 2, "each of 17 layers"),
+        (GOOD + "task: stroke\npreset: papr", None, 2, "'compact' or 'paper'"),
+        (GOOD + "task: stroke\nstrategy: fedma\npatience: 2", None, 2, "cannot stop early"),
+        ("sites:\n  north: {path: north, start_from: run}", None, 2, "that a site starts from"),
         ("rounds: 3", None, 2, "`sites` is missing"),
     ],
 )

@@ -159,10 +159,12 @@ def test_matching_joins_models_that_were_trained_apart(stroke_run, stroke_file, 
     }
     settings = f"rounds: 1\nsteps: 1\nfirst_epochs: 1\nsites: {json.dumps(sites)}"
     matched, plain = (
-        variant(stroke_file, tmp_path / name, f"{settings}\nstrategy: {name}").metrics["sites"]["north"]["federated"]
+        weights(variant(stroke_file, tmp_path / name, f"{settings}\nstrategy: {name}"))
         for name in ("matched", "fedavg")
     )
-    assert matched["sumnet_fantom"]["dice_core"] > 0.8 > 0.5 > plain["sumnet_fantom"]["dice_core"]
+    for key, trained in weights(stroke_run).items():
+        if trained.ndim == 4:
+            assert (matched[key] - trained).norm() < 0.05 * trained.norm() < (plain[key] - trained).norm()
     with pytest.raises(InputError, match=r"reads \['dwi', 'tmax', 'ttp'\].*has \['tmax', 'dwi', 'ttp'\]"):
         variant(stroke_file, tmp_path / "other", f"{settings}\nchannels: [tmax, dwi, ttp]")
 

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import nibabel as nib
 import numpy as np
@@ -50,7 +51,7 @@ def test_a_fifth_of_the_subjects_is_kept_for_validation(tmp_path, subjects, spli
     cohort = find_cohort(tmp_path, TISSUE)
     assert (len(cohort.train), len(cohort.validate)) == split
     assert len({record["name"] for record in cohort.train + cohort.validate}) == subjects
-    assert cohort.unlabelled == ("extra",)
+    assert cohort.skipped == ("extra",)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +65,32 @@ def test_a_fifth_of_the_subjects_is_kept_for_validation(tmp_path, subjects, spli
 def test_a_split_that_cannot_work_is_named(tmp_path, lists, cause):
     with pytest.raises(InputError, match=cause):
         find_cohort(make_site(tmp_path, [1, 2]), TISSUE, **lists)
+
+
+def test_a_subjects_sessions_stay_together(tmp_path):
+    names = [f"sub-{subject}_ses-{session}" for subject in range(5) for session in (1, 2)]
+    touch(tmp_path, "sub-9_seg.nii", *(f"{name}_{kind}.nii" for name in names for kind in ("T1w", "seg")))
+    cohort = find_cohort(tmp_path, TISSUE)
+    assert (len(cohort.validate), len({record["name"][:5] for record in cohort.validate})) == (2, 1)
+    assert cohort.skipped == ("sub-9",)
+    with pytest.raises(InputError, match="sub-0 would be both"):
+        find_cohort(tmp_path, TISSUE, train=names[:1], validate=names[1:2])
+
+
+def test_a_pattern_that_matches_nothing_is_refused_for_training(tmp_path):
+    with pytest.raises(InputError, match=r"no image matches \*_manual.nii, the pattern for label"):
+        find_cohort(make_site(tmp_path, [1]), replace(TISSUE, label="*_manual.nii"))
+
+
+def test_files_given_one_by_one_are_named_after_their_subjects(tmp_path):
+    names = ["p1/anat/t1.nii", "p2/ses-1/anat/t1.nii", "p3_seg.nii", "p3_t1.nii"]
+    touch(tmp_path, *names)
+    cases = find_scans([tmp_path / name for name in names], TISSUE)
+    assert {case.name: case.scans(TISSUE)[0].name for case in cases} == {
+        "p1": "t1.nii",
+        "p2_ses-1": "t1.nii",
+        "p3": "p3_t1.nii",
+    }
 
 
 def test_one_scan_under_two_names_cannot_be_trained_and_validated_on(tmp_path):

@@ -98,3 +98,11 @@ def test_slices_of_any_planes_join_into_the_volume_again(planes, batch):
     assert (np.diff(joined[-2], axis=1) > 0).all()
     assert (np.diff(joined[-1], axis=2) > 0).all()
     np.testing.assert_allclose(joined[-3], joined[-3, ::-1], atol=1e-6)
+
+
+def test_mirror_images_are_turned_back_before_they_are_averaged():
+    image = conformed(IMAGE)[0][None]
+    slicing = Slicing(planes=["axial"], mirrored=True)
+    np.testing.assert_allclose(slicing.predict(image, lambda slabs: slabs, batch=4), image, atol=1e-6)
+    shifted = slicing.predict(image, lambda slabs: np.roll(slabs, 1, 2), batch=4)
+    np.testing.assert_allclose(shifted[:, 1:-1], (image[:, :-2] + image[:, 2:]) / 2, atol=1e-6)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
+from fedpipeline.errors import InputError
 from fedpipeline.imaging.cohort import find_cohort, load_record
 from fedpipeline.imaging.conform import conform, conform_label, restore
 from fedpipeline.imaging.volume import Volume
@@ -37,11 +38,26 @@ def test_quantitative_maps_keep_their_scale(name):
     np.testing.assert_allclose(np.sinh(raised), 1.5 * np.sinh(usual), rtol=1e-4)
 
 
+def test_an_ambiguous_tmax_needs_its_unit_stated(tmp_path):
+    spiky = SCANS["tmax"].copy()
+    spiky[18:22, 10:34, 3:7] = 70
+    scans = SCANS | {"tmax": Volume(spiky, STROKE_AFFINE, tmp_path / "01_tmax.nii.gz")}
+    with pytest.raises(InputError, match=r"seconds or in tenths.*01_tmax.json"):
+        conformed(scans)
+    (tmp_path / "01_tmax.json").write_text('{"Units": "s"}')
+    assert 6 * np.sinh(conformed(scans)[0][1].max()) == pytest.approx(70)
+
+
+def test_a_sequence_that_misses_the_brain_on_the_same_grid_is_refused():
+    with pytest.raises(InputError, match="does not overlap"):
+        conformed(SCANS | {"ttp": SCANS["ttp"] * (LABEL == 2)})
+
+
 def test_a_sequence_on_another_grid_is_resampled_to_the_first():
     finer = SCANS["tmax"].repeat(2, 0)[::-1]
     affine = STROKE_AFFINE @ nib.affines.from_matvec(np.diag([-0.5, 1, 1]), [39.25, 0, 0])
     np.testing.assert_allclose(
-        conformed(SCANS | {"tmax": Volume(finer, affine, Path())})[0], conformed(SCANS)[0], atol=1e-5
+        conformed(SCANS | {"tmax": Volume(finer, affine, Path("tmax.nii"))})[0], conformed(SCANS)[0], atol=1e-5
     )
 
 

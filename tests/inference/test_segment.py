@@ -2,6 +2,7 @@ import csv
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import nibabel as nib
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import fedpipeline
+from fedpipeline.imaging.volume import read_volume, write_volume
 from fedpipeline.machine import shipped_bundle
 from tests.phantoms import save, voxels_of
 
@@ -61,6 +63,16 @@ def test_a_mask_never_replaces_a_scan(brain, tmp_path, cli):
     assert scan.read_bytes() == brain.read_bytes()
 
 
+@pytest.mark.parametrize("suffix", [".nii.gz", ".mha"])
+def test_a_mask_replaces_an_earlier_mask_but_never_a_manual_label(brain, tmp_path, suffix):
+    manual = tmp_path / f"manual{suffix}"
+    write_volume(replace(read_volume(brain.with_name("west-01_seg.nii.gz")), path=manual))
+    before = manual.read_bytes()
+    assert "would be lost" in fedpipeline.segment(brain, manual)[0].problem
+    assert manual.read_bytes() == before
+    assert [fedpipeline.segment(brain, tmp_path / f"mask{suffix}")[0].problem for _ in range(2)] == [None, None]
+
+
 def test_a_brain_of_half_size_is_written_but_fails_its_check(brain, tmp_path, cli):
     scan = save(tmp_path / "half.nii", voxels_of(brain), nib.load(brain).affine @ np.diag([0.5, 0.5, 0.5, 1]))
     done = cli("segment", scan, "--out", tmp_path)
@@ -79,5 +91,7 @@ def test_the_shipped_weights_reach_their_targets_on_real_scans(real_data, tmp_pa
 
 
 def test_no_real_scan_that_is_not_a_stripped_t1_passes(real_data, tmp_path):
-    scans = [*(real_data / "odd").glob("*.nii.gz"), *(real_data / "isles2022").glob("*0001/*/dwi/*.nii.gz")]
-    assert [result.case for result in fedpipeline.segment(scans, tmp_path) if not result.problem] == []
+    sources = [*(real_data / "odd").glob("*.nii.gz"), *(real_data / "isles2022").glob("sub*/*/dwi/*.nii.gz")]
+    scans = [shutil.copy(source, tmp_path / f"{number}.nii.gz") for number, source in enumerate(sources)]
+    results = fedpipeline.segment(scans, tmp_path / "masks")
+    assert [source.name for source, result in zip(sources, results, strict=True) if not result.problem] == []

@@ -39,6 +39,13 @@ def test_empty_masks_follow_the_stated_rule(tmp_path):
         assert scores["hd95_mm"] == pytest.approx(math.hypot(20, 15, 10))
 
 
+def test_a_mask_is_scored_neither_against_another_subject_nor_against_itself(tmp_path):
+    mask = save(tmp_path / "scans/masks/01_dseg.nii.gz", box(3, slice(2, 8)))
+    save(tmp_path / "02/02_seg.nii.gz", box(3, slice(2, 8)))
+    assert "no label for 01" in fedpipeline.evaluate(mask, tmp_path / "02").failed["01"]
+    assert "the mask itself" in fedpipeline.evaluate(mask.parent, tmp_path / "scans").failed["01"]
+
+
 def test_folders_are_paired_by_name_and_a_bad_case_does_not_stop_the_rest(tmp_path, cli):
     mask = box(3, slice(2, 8))
     for name in ("good", "moved", "lonely"):

@@ -9,7 +9,7 @@ from fedpipeline.tasks import TISSUE
 from fedpipeline.training import RandPatchd, RandSliced, Slicing, cascade, load_weights
 from fedpipeline.training.bundle import Bundle
 from fedpipeline.training.muon import orthogonalise
-from tests.phantoms import make_site
+from tests.phantoms import make_site, make_stroke_site
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +30,13 @@ def losses_of(bundle):
 def test_the_paper_presets_loss_falls(cohort, name, steps):
     losses = losses_of(Bundle.shipped(name, "paper").having(cohort=cohort, steps=steps, patch=40))
     assert np.mean(losses[-4:]) < 0.8 * np.mean(losses[:4])
+
+
+def test_the_paper_sumnets_loss_falls(tmp_path):
+    bundle = Bundle.shipped("sumnet_fantom", "paper")
+    cohort = find_cohort(make_stroke_site(tmp_path, [1]), bundle.task)
+    losses = losses_of(bundle.having(cohort=cohort, steps=12, patch=64, batch_size=2))
+    assert np.mean(losses[-3:]) < 0.8 * np.mean(losses[:3])
 
 
 def test_the_refiner_learns_in_bfloat16_too(cohort, monkeypatch):
