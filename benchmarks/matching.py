@@ -42,7 +42,7 @@ def join(fold: Fold) -> None:
     for rounds in (1, 3):
         for number, (name, settings) in enumerate(JOINS.items()):
             changes = settings | {"rounds": rounds, "first_epochs": 1, "sites": bringing}
-            runs[f"{name}, {rounds} rounds"] = fold.train(f"join-{number}-{rounds}", changes)
+            runs[f"{name}, round {rounds}"] = fold.train(f"join-{number}-{rounds}", changes)
     for name, run in runs.items():
         dice = mean(scores["dice"] for case in fold.score(run).values() for scores in case.values())
         print(f"| {name} | {dice:.3f} |")

@@ -18,7 +18,7 @@ def commands(scan: Path, ants_python: Path, out: Path) -> dict[str, list[object]
     call = "import fedpipeline, sys; fedpipeline.segment(*sys.argv[1:])"
     bundle = [sys.executable, "-m", "monai.bundle", "run", "inference", "--config_file", config]
     return {
-        "ANTs Atropos": [ants_python, Path(__file__).with_name("atropos.py"), scan, mask],
+        "ANTs Atropos": [ants_python, Path(__file__).with_name("atropos.py"), scan, out / "atropos.nii.gz"],
         "`fedpipeline segment`": [Path(sys.executable).with_name("fedpipeline"), "segment", scan, "--out", mask],
         "Python": [sys.executable, "-c", call, scan, mask],
         "`monai.bundle run`": [*bundle, "--dataset_dir", scan, "--output_dir", out],

@@ -98,23 +98,29 @@ def _bounding_box(brain: np.ndarray) -> tuple[slice, ...]:
 
 
 def _most_likely(scores: Iterable[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-    """The index of the highest score at each voxel of `shape`, holding one resampled class at a time."""
-    best, winner = np.zeros(shape, np.float32), np.zeros(shape, np.uint8)
-    for index, score in enumerate(scores):
-        resampled = _resample(score, shape)
-        np.putmask(winner, resampled > best, index)
-        np.maximum(best, resampled, out=best)
+    """The index of the highest score at each voxel of `shape`. It resamples a few rows at a time, to spare memory."""
+    scores, winner = list(scores), np.zeros(shape, np.uint8)
+    for rows in (slice(start, start + 32) for start in range(0, shape[0], 32)):
+        best = np.zeros(winner[rows].shape, np.float32)
+        for index, score in enumerate(scores):
+            resampled = _resample(score, shape, rows)
+            np.putmask(winner[rows], resampled > best, index)
+            np.maximum(best, resampled, out=best)
     return winner
 
 
-def _resample(voxels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _resample(voxels: np.ndarray, shape: tuple[int, ...], rows: slice = slice(None)) -> np.ndarray:
     """Interpolate linearly along an axis that grows, and average along one that shrinks.
 
     One matrix product per axis does both. `scipy.ndimage.zoom` aliases when it shrinks.
+    It returns only `rows` of the first axis.
     """
     for axis, (old, new) in enumerate(zip(voxels.shape, shape, strict=True)):
-        if old != new:
-            centres = (np.arange(new)[:, None] + 0.5) * old / new
+        wanted = rows if axis == 0 else slice(None)
+        if old == new:
+            voxels = voxels[wanted]
+        else:
+            centres = (np.arange(new)[wanted, None] + 0.5) * old / new
             reach, starts = max(old / new, 1) / 2, np.arange(old)
             overlap = (np.minimum(centres + reach, starts + 1) - np.maximum(centres - reach, starts)).clip(0)
             weights = (overlap / overlap.sum(1, keepdims=True)).astype(np.float32)

@@ -27,8 +27,8 @@ def foreground(voxels: np.ndarray) -> tuple[np.ndarray, float]:
 
 def scale_t1(voxels: np.ndarray, brain: np.ndarray, background: float) -> np.ndarray:
     """0 for background, and 1 at the brain's 90th percentile, about white matter."""
-    image = voxels.astype(np.float32)
-    darkest, dark, bright = np.percentile(image[brain], [0, 10, 90]).tolist()
+    image = voxels.astype(np.float32, order="C")
+    darkest, dark, bright = np.percentile(image[brain], [0, 10, 90], overwrite_input=True).tolist()
     # An offset or a z-score has moved the scanner's zero; the darkest brain voxel stands in for it.
     zero = 0.0 if (background == 0 and dark > 0) or darkest == bright else darkest
     image -= zero
