@@ -10,7 +10,7 @@ import numpy as np
 from nibabel import affines, orientations
 
 from fedpipeline.errors import InputError
-from fedpipeline.imaging.volume import Volume, read_volume
+from fedpipeline.imaging.volume import Volume, read_volume, write_volume
 from fedpipeline.tasks import Task
 
 LabelFiles = Path | Mapping[str, Path]  # one map of all classes, or a mask for each
@@ -66,9 +66,19 @@ def on_grid_of(label: Volume, reference: Volume) -> np.ndarray:
     raise InputError(f"{label.path} is on another grid than {reference.path}: {cause}. Export both on one grid.")
 
 
-def as_mask(scan: Volume, voxels: np.ndarray, path: Path, task: Task) -> Volume:
-    """A mask on the scan's grid. Its header names the classes, and holds no text of the scan's."""
-    return replace(scan, voxels=voxels, path=path, note=f"{task.name} classes: {','.join(task.classes)}")
+def write_mask(scan: Volume, voxels: np.ndarray, path: Path, task: Task) -> None:
+    """Write a mask on the scan's grid. Its header names the classes, and holds no text of the scan's."""
+    if _holds_other_work(path):
+        raise InputError(f"{path} is not marked as an earlier mask, and would be lost. Write to another place.")
+    write_volume(replace(scan, voxels=voxels, path=path, note=f"{task.name} classes: {','.join(task.classes)}"))
+
+
+def _holds_other_work(path: Path) -> bool:
+    """Whether an image is there that `write_mask` did not write, such as a manual label."""
+    try:
+        return classes_of(read_volume(path)) is None
+    except InputError:
+        return False
 
 
 def classes_of(mask: Volume) -> Task | None:

@@ -8,9 +8,9 @@ from pathlib import Path
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.imaging.cases import STROKE_HINT, Case, find_scans
 from fedpipeline.imaging.conform import conform, restore
-from fedpipeline.imaging.labels import as_mask, classes_of
+from fedpipeline.imaging.labels import write_mask
 from fedpipeline.imaging.naming import LABEL, names_another_sequence
-from fedpipeline.imaging.volume import image_suffix, read_volume, write_volume
+from fedpipeline.imaging.volume import image_suffix, read_volume
 from fedpipeline.inference.model import Model
 from fedpipeline.inference.quality import doubt
 from fedpipeline.inference.volumes import VolumeTable, measure
@@ -83,14 +83,6 @@ def _destinations(cases: Sequence[Case], out: Path) -> list[Path]:
     return masks
 
 
-def _holds_other_work(path: Path) -> bool:
-    """Whether an image is there that `segment` did not write, such as a manual label."""
-    try:
-        return classes_of(read_volume(path)) is None
-    except InputError:
-        return False
-
-
 def _segment_case(case: Case, model: Model, destination: Path) -> Segmentation:
     task = model.task
     try:
@@ -99,12 +91,10 @@ def _segment_case(case: Case, model: Model, destination: Path) -> Segmentation:
         if len(paths) == 1 and not pattern and names_another_sequence(paths[0], channel):
             hint = STROKE_HINT if task.name == "tissue" else "Give that sequence."
             raise InputError(f"{paths[0]} is named as another sequence, but this model reads {channel}. {hint}")
-        if _holds_other_work(destination):
-            raise InputError(f"{destination} is not marked as an earlier mask, and would be lost. Change --out.")
         scans = [read_volume(path) for path in paths]
         image, geometry = conform(scans, task)
         mask = restore(model.predict(image), geometry, task.mask_values)
-        write_volume(as_mask(scans[0], mask, destination, task))
+        write_mask(scans[0], mask, destination, task)
     except InputError as error:
         return Segmentation(case.name, problem=str(error))
     volumes = measure(mask, task, scans[0].voxel_ml)

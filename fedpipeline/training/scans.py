@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from fedpipeline.imaging.cases import case_name
 from fedpipeline.imaging.cohort import load_record, scan_paths
 from fedpipeline.imaging.conform import conform, restore
-from fedpipeline.imaging.labels import as_mask
+from fedpipeline.imaging.labels import write_mask
 from fedpipeline.imaging.slices import Slicing
-from fedpipeline.imaging.volume import read_volume, write_volume
+from fedpipeline.imaging.volume import read_volume
 from fedpipeline.tasks import Task
 
 Item = dict[str, Any]
@@ -75,5 +75,5 @@ class SaveMaskd(TaskTransform):
 
     def __call__(self, data: Item) -> Item:
         path = self.output_dir / f"{data.get('name') or case_name(data['scan'].path)}_dseg.nii.gz"
-        write_volume(as_mask(data["scan"], data["pred"], path, self.task))
+        write_mask(data["scan"], data["pred"], path, self.task)
         return data
