@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fedpipeline.errors import InputError
-from fedpipeline.imaging.volume import image_suffix
+from fedpipeline.imaging.volume import without_suffix
 
 # Sequences whose scale is the scanner's whim. Any other is quantitative, and keeps its physical scale.
 WEIGHTED = {"dwi", "b0", "b1000", "trace", "flair", "t1", "t1c", "t2"}
@@ -70,7 +70,7 @@ def _tmax_ticks(covered: np.ndarray, median: float, high: float, path: Path) -> 
 
 
 def _sidecar(path: Path) -> Path:
-    return path.with_name(path.name[: len(path.name) - len(image_suffix(path))] + ".json")
+    return path.with_name(without_suffix(path.name) + ".json")
 
 
 def _stated_ticks(path: Path) -> int | None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from fedpipeline.errors import InputError
-from fedpipeline.imaging.volume import image_suffix
+from fedpipeline.imaging.volume import without_suffix
 from fedpipeline.tasks import Task
 
 LABEL = "label"  # the role of a map of all classes; that of one class's mask is "label:<class>"
@@ -18,7 +18,7 @@ SEPARATORS = "-_. "
 
 
 def stem(path: Path) -> str:
-    return SPES_WRAPPING.sub(r"\1", path.name[: len(path.name) - len(image_suffix(path))])
+    return SPES_WRAPPING.sub(r"\1", without_suffix(path.name))
 
 
 def before(words: str, text: str) -> str | None:
@@ -70,7 +70,7 @@ class Naming:
         for role, pattern in self.patterns.items():
             if match := pattern.search(path.as_posix()):
                 subject = match[1] if pattern.groups and not SPES_WRAPPING.match(path.name) else ""
-                return role, subject[: len(subject) - len(image_suffix(Path(subject)))].strip(SEPARATORS)
+                return role, without_suffix(subject).strip(SEPARATORS)
         named = self._as_label(path) or self._as_channel(path)
         taken = {role.partition(":")[0] for role in self.patterns}
         return named if named and named[0].partition(":")[0] not in taken else None

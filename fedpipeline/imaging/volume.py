@@ -53,6 +53,11 @@ def image_suffix(path: Path) -> str:
     return next((s for s in NIBABEL_SUFFIXES + ITK_SUFFIXES if path.name.lower().endswith(s)), "")
 
 
+def without_suffix(name: str) -> str:
+    """A file's name without its image suffix, if it has one."""
+    return name[: len(name) - len(image_suffix(Path(name)))]
+
+
 def read_volume(path: Path) -> Volume:
     """Read one 3-D image, or raise an `InputError` that says what is wrong with it."""
     if not path.is_file():
