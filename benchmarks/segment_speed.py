@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from benchmarks.process import measure
+from benchmarks.process import Cost, measure
 from fedpipeline.machine import shipped_bundle
 
 
@@ -25,6 +25,13 @@ def commands(scan: Path, ants_python: Path, out: Path) -> dict[str, list[object]
     }
 
 
+def afresh(command: list[object], out: str) -> Cost:
+    """A mask that is already there would be skipped."""
+    for path in Path(out).iterdir():
+        path.unlink()
+    return measure(*command)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scans", type=Path, nargs="+")
@@ -35,7 +42,7 @@ def main() -> None:
     for scan in arguments.scans:
         with TemporaryDirectory() as out:
             ways = commands(scan, arguments.ants_python, Path(out))
-            runs = [{way: measure(*command) for way, command in ways.items()} for _ in range(arguments.repeats)]
+            runs = [{way: afresh(command, out) for way, command in ways.items()} for _ in range(arguments.repeats)]
         seconds = {way: median(run[way].seconds for run in runs) for way in ways}
         for way in ways:
             ratio, peak = seconds["ANTs Atropos"] / seconds[way], max(run[way].peak_mib for run in runs)

@@ -18,7 +18,7 @@ import yaml
 from fedpipeline.errors import InputError
 from fedpipeline.imaging.cases import Case, find_cases
 from fedpipeline.imaging.labels import read_label
-from fedpipeline.imaging.volume import image_suffix, read_volume
+from fedpipeline.imaging.volume import image_suffix, read_volume, write_volume
 from fedpipeline.tasks import Task
 
 TASKS = {
@@ -58,7 +58,10 @@ def copy_case(case: Case, task: Task, folder: Path) -> None:
     )
     folder.mkdir(parents=True)
     for ending, source in files.items():
-        shutil.copyfile(source, folder / f"{case.name}_{ending}{image_suffix(source)}")
+        if isinstance(source, Path):
+            shutil.copyfile(source, folder / f"{case.name}_{ending}{image_suffix(source)}")
+        else:
+            write_volume(replace(read_volume(source), path=folder / f"{case.name}_{ending}.nii.gz"))
 
 
 def fold(sites: Mapping[str, Sequence[Case]], test: int, validate: int) -> dict[str, object]:

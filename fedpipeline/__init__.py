@@ -5,17 +5,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedpipeline.federation.checking import check
     from fedpipeline.federation.runner import run_federation
     from fedpipeline.inference.segmentation import segment
     from fedpipeline.reporting.evaluation import evaluate
 
-__version__ = "0.1.0"
-__all__ = ["evaluate", "run_federation", "segment"]
+__version__ = "0.2.0"
+__all__ = ["check", "evaluate", "run_federation", "segment"]
 
 # ONNX Runtime reports to its maker unless this is set before it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 _HOMES = {
+    "check": "federation.checking",
     "evaluate": "reporting.evaluation",
     "run_federation": "federation.runner",
     "segment": "inference.segmentation",

@@ -1,5 +1,11 @@
 """The errors that a user can act on. Commands show them without a traceback."""
 
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
 
 class InputError(Exception):
     """A file or folder cannot be used. The message names it, the cause and the fix."""
@@ -11,3 +17,16 @@ class UsageError(InputError):
 
 class RunError(Exception):
     """A federation could not go on. Its last whole round is kept."""
+
+
+def each_of(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Try every item, then raise one error with a line for each that failed."""
+    results, problems = [], []
+    for item in items:
+        try:
+            results.append(function(item))
+        except InputError as error:
+            problems.append(str(error))
+    if problems:
+        raise InputError("\n".join(problems))
+    return results

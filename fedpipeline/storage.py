@@ -1,11 +1,14 @@
 """Writing files so that a reader sees the old one or the new one, never a part."""
 
 import os
+import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+
+AnyPath = str | os.PathLike[str]
 
 
 @contextmanager
@@ -25,6 +28,24 @@ def atomically(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomically(path) as draft:
         draft.write_text(text, encoding="utf-8", newline="")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Wait until no other process holds the folder. It leaves no file, and does nothing where folders have no locks."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)
 
 
 def numbered(path: Path) -> Iterator[Path]:

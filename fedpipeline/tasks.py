@@ -26,6 +26,7 @@ class Task:
         label: the label's file pattern, or one for each class, or None to find it by its name.
         rule: a threshold on one channel, such as "tmax > 6", that validation reports beside the model.
         slice_size: the side, in pixels, that axial slices are resized to, or None to keep their scale.
+        scale_floor: a T1's scale ignores voxels under this share of its white matter, such as a rim of CSF.
     """
 
     name: TaskName
@@ -34,10 +35,11 @@ class Task:
     label: str | Mapping[str, str] | None = None
     rule: str | None = None
     slice_size: int | None = None
+    scale_floor: float = 0.0
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
-        keys = ("classes", "channels", "label", "rule", "slice_size")
+        keys = ("classes", "channels", "label", "rule", "slice_size", "scale_floor")
         return cls(name=config["task_name"], **{key: config[key] for key in keys if key in config})
 
     @property
@@ -71,4 +73,4 @@ def title(name: str) -> str:
     return TISSUE_TITLES.get(name, name.replace("_", " "))
 
 
-TISSUE = Task(name="tissue", classes=tuple(TISSUES), channels={"t1": None})
+TISSUE = Task(name="tissue", classes=tuple(TISSUES), channels={"t1": None}, scale_floor=0.6)

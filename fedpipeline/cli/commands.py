@@ -1,8 +1,10 @@
 """The commands: thin calls of the Python interface. Status 0 is done, 1 a failure, 2 wrong usage."""
 
+import io
 import json
 import sys
 from dataclasses import asdict
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +15,7 @@ import fedpipeline
 from fedpipeline.errors import InputError, RunError, UsageError
 
 if TYPE_CHECKING:
-    from fedpipeline.inference.segmentation import Segmentation
+    from fedpipeline.inference.outputs import Segmentation
 
 app = typer.Typer(help=fedpipeline.__doc__, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 Threads = Annotated[int | None, Option(help="CPU cores to use.", show_default="all")]
@@ -57,14 +59,27 @@ def run_federation(
 
 @app.command()
 def segment(
-    inputs: Annotated[list[Path], Argument(help="Skull-stripped scans: files, case folders or folders of cases.")],
+    inputs: Annotated[list[Path], Argument(help="Image files, DICOM folders, case folders or folders of cases.")],
     out: Annotated[Path, Option(help="A folder for masks and volumes.csv or, for one case, the mask's file.")],
     model: Annotated[Path | None, Option(help="A run folder.", show_default="the shipped weights")] = None,
     task: Annotated[str | None, Option(help="tissue or stroke.", show_default="the model's")] = None,
+    series: Annotated[str | None, Option(help="The DICOM series to take, by number or description.")] = None,
+    overlay: Annotated[bool, Option("--overlay", help="Also write a PNG of each mask on its scan.")] = False,
+    probabilities: Annotated[bool, Option("--probabilities", help="Also write each class's probability map.")] = False,
     threads: Threads = None,
 ) -> None:
     """Label ventricular CSF (1), grey (2) and white matter (3) or, with a stroke model, penumbra (1) and core (2)."""
-    results = fedpipeline.segment(inputs, out, model=model, task=task, threads=threads, on_case=_show_case)
+    results = fedpipeline.segment(
+        inputs,
+        out,
+        model=model,
+        task=task,
+        series=series,
+        overlay=overlay,
+        probabilities=probabilities,
+        threads=threads,
+        on_case=_show_case,
+    )
     raise typer.Exit(any(result.problem for result in results))
 
 
@@ -80,7 +95,7 @@ def evaluate(
     """Score masks against the truth, per class and case."""
     from fedpipeline.cli.display import show_evaluation
 
-    evaluation = fedpipeline.evaluate(predictions, truth, classes=classes.split(",") if classes else None)
+    evaluation = fedpipeline.evaluate(predictions, truth, classes=_names(classes))
     if as_json:
         print(json.dumps(asdict(evaluation), indent=2))
     elif evaluation.cases:
@@ -92,12 +107,46 @@ def evaluate(
     raise typer.Exit(bool(evaluation.failed))
 
 
+@app.command()
+def check(
+    path: Annotated[Path, Argument(metavar="DIR", help="A site's folder, or a federation file.")],
+    task: Annotated[str | None, Option(help="tissue or stroke.", show_default="tissue")] = None,
+    channels: Annotated[str | None, Option(help="Stroke's sequences, as in dwi,adc.", show_default="found")] = None,
+    classes: Annotated[str | None, Option(help="Names of 1, 2, ..., as in penumbra,core.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """List a site's cases, grids, label values and volumes, and every problem with its fix."""
+    from fedpipeline.cli.display import show_check
+
+    result = fedpipeline.check(path, task=task, channels=_names(channels), classes=_names(classes))
+    if as_json:
+        print(json.dumps(asdict(result), indent=2))
+    else:
+        show_check(result)
+    raise typer.Exit(bool(result.problems))
+
+
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be in another encoding
+    _import_nibabel_alone()
     try:
         app(prog_name="fedpipeline")
     except (InputError, RunError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def _import_nibabel_alone() -> None:
+    """Unless it is kept from it, nibabel imports pydicom, which adds a tenth to the time of `segment` on NIfTI."""
+    if "pydicom" not in sys.modules:
+        sys.modules["pydicom"] = None  # type: ignore[assignment]
+        import_module("nibabel")
+        del sys.modules["pydicom"]
+
+
+def _names(text: str | None) -> list[str] | None:
+    return [name.strip() for name in text.split(",")] if text else None
 
 
 def _sites(pairs: list[str]) -> dict[str, str]:
@@ -117,6 +166,8 @@ def _show_case(result: "Segmentation") -> None:
     from fedpipeline.inference.volumes import in_words
 
     if result.mask:
-        print(f"{result.mask}: {in_words(result.volumes)}", flush=True)
+        print(f"{result.mask}: {in_words(result.volumes)}{' (done before)' * result.skipped}", flush=True)
+    for path in result.others:
+        print(path, flush=True)
     if result.problem:
         print(f"{result.case} failed{' its quality check' * bool(result.mask)}: {result.problem}", file=sys.stderr)

@@ -14,8 +14,10 @@ from rich.table import Table
 
 from fedpipeline.federation.progress import Progress
 from fedpipeline.reporting.summary import closing_table
+from fedpipeline.tasks import title
 
 if TYPE_CHECKING:
+    from fedpipeline.imaging.inspection import Check
     from fedpipeline.reporting.evaluation import Evaluation
 
 METRICS = {
@@ -87,11 +89,39 @@ def show_evaluation(evaluation: "Evaluation") -> None:
         ]
         for case, classes in cases
     ]
-    _show_table("Masks against the truth", ["case", "class", *(title for title, _ in METRICS.values())], sections)
+    _show_table("Masks against the truth", ["case", "class", *(name for name, _ in METRICS.values())], sections)
 
 
-def _show_table(title: str, header: Sequence[str], sections: Sequence[Sequence[Sequence[str]]]) -> None:
-    table = Table(*header, title=title, box=box.HORIZONTALS, pad_edge=False)
+def show_check(check: "Check") -> None:
+    sites = list(dict.fromkeys(case.site for case in check.cases))
+    header = ["case", "use", "voxels", "mm", "axes", "skull", "brain mL", "label values"]
+    sections = [
+        [
+            [
+                f"{site}: {case.name}" if len(sites) > 1 else case.name,
+                case.use,
+                "×".join(map(str, case.shape)),
+                "×".join(f"{mm:.2g}" for mm in case.spacing_mm),
+                case.axes,
+                *([("no", "yes")[case.skull], f"{case.brain_ml:.0f}"] if case.brain_ml is not None else ["", ""]),
+                " ".join(map(str, case.label_values[:8])) + " …" * (len(case.label_values) > 8),
+                *(f"{case.volumes_ml[name]:.1f}" if case.volumes_ml else "" for name in check.classes),
+                "problem" if case.problems else "ok",
+            ]
+            for case in check.cases
+            if case.site == site
+        ]
+        for site in sites
+    ]
+    if sections:
+        heading = f"{len(check.cases)} cases for {check.task}, with {', '.join(check.channels)}"
+        _show_table(heading, [*header, *(f"{title(name)} mL" for name in check.classes), ""], sections)
+    lines = [*(f"Note: {note}" for note in check.notes), *(f"Problem: {problem}" for problem in check.problems)]
+    print(*lines, *["No problems."] * (not check.problems), sep="\n")
+
+
+def _show_table(heading: str, header: Sequence[str], sections: Sequence[Sequence[Sequence[str]]]) -> None:
+    table = Table(*header, title=heading, box=box.HORIZONTALS, pad_edge=False)
     for rows in sections:
         for row in rows:
             table.add_row(*row)

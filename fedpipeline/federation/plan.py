@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,14 @@ class Plan:
     settings: Settings
     folder: RunFolder
     demo: bool
+    found: dict[str, Cohort] | None = None  # the demo's sites do not exist yet
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return Recipe(self.settings)
 
     def cohorts(self) -> dict[str, Cohort]:
-        return _cohorts(self.settings)
+        return self.found or _cohorts(self.settings)
 
 
 def make_plan(file: Path | None, sites: Mapping[str, Path], arguments: Mapping[str, Any], out: Path | None) -> Plan:
@@ -41,8 +47,10 @@ def make_plan(file: Path | None, sites: Mapping[str, Path], arguments: Mapping[s
             for f in folders
         )
     else:
-        settings = _with_splits(checked(_with_sites(content, sites, source), source))
-        plans = (Plan(settings, RunFolder(f), demo) for f in ([out] if out else numbered(Path("runs", settings.task))))
+        settings = checked(_with_sites(content, sites, source), source)
+        settings = _with_splits(settings, found := _cohorts(settings))
+        folders = [out] if out else numbered(Path("runs", settings.task))
+        plans = (Plan(settings, RunFolder(f), demo, found) for f in folders)
     return next(plan for plan in plans if out or not plan.folder.obstacle(plan.settings))
 
 
@@ -75,12 +83,12 @@ def _cohorts(settings: Settings) -> dict[str, Cohort]:
     }
 
 
-def _with_splits(settings: Settings) -> Settings:
+def _with_splits(settings: Settings, cohorts: Mapping[str, Cohort]) -> Settings:
     """Name every subject, so that the stored settings say exactly what was trained on."""
     sites = {
         name: settings.sites[name].model_copy(
             update={"train": [r["name"] for r in cohort.train], "validation": [r["name"] for r in cohort.validate]}
         )
-        for name, cohort in _cohorts(settings).items()
+        for name, cohort in cohorts.items()
     }
     return settings.model_copy(update={"sites": sites})

@@ -5,20 +5,17 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from fedpipeline.federation.experiment import Experiment
 from fedpipeline.federation.plan import Plan, make_plan
 from fedpipeline.federation.progress import Progress
-from fedpipeline.federation.recipe import Recipe
-from fedpipeline.imaging.cohort import load_cohorts
+from fedpipeline.imaging.inspection import require_sound
 from fedpipeline.imaging.simulation import simulate_hospital
 from fedpipeline.imaging.subjects import Subject
 from fedpipeline.machine import usable_threads
-
-AnyPath = str | PathLike[str]
+from fedpipeline.storage import AnyPath
 
 
 @dataclass(frozen=True)
@@ -78,14 +75,11 @@ def run_federation(
 
 def _prepare(plan: Plan, threads: int, progress: Progress) -> tuple[Experiment, list[Subject]]:
     """Read and check all that the run needs, and write nothing."""
-    recipe, cohorts = Recipe(plan.settings), plan.cohorts()
-    experiment = Experiment(recipe, plan.folder, cohorts, threads=threads, progress=progress)
-    subjects = load_cohorts(cohorts.values(), recipe.task)
-    for name, cohort in cohorts.items():
-        if cohort.skipped:
-            progress.note(f"{name}: skipping the cases that lack a scan or a label: {', '.join(cohort.skipped)}.")
-        if not cohort.validate:
-            progress.note(f"{name} trains, but has no subject for validation.")
+    cohorts = plan.cohorts()
+    experiment = Experiment(plan.recipe, plan.folder, cohorts, threads=threads, progress=progress)
+    notes, subjects = require_sound(cohorts, plan.recipe.task)
+    for note in notes:
+        progress.note(note)
     return experiment, subjects
 
 

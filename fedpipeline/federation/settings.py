@@ -1,6 +1,7 @@
 """A federation's settings: their keys, their defaults, and how mistakes in them are named."""
 
 import re
+import reprlib
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -24,10 +25,11 @@ from fedpipeline.tasks import RULE, TISSUES, TaskName
 
 FORMAT = 1
 TISSUE_DEFAULTS = {"strategy": "fedavg", "validate_every": 15, "rounds": 60, "local_epochs": 1}
+STROKE_CHANNELS, STROKE_CLASSES = ["dwi", "tmax", "ttp"], ["penumbra", "core"]
 STROKE_DEFAULTS = {
     "strategy": "matched",
-    "channels": ["dwi", "tmax", "ttp"],
-    "classes": ["penumbra", "core"],
+    "channels": STROKE_CHANNELS,
+    "classes": STROKE_CLASSES,
     "discriminators": "local",
     "batch_norm": False,
     "transposed": False,
@@ -41,6 +43,7 @@ DEFAULTS: dict[tuple[str, str], Mapping[str, Any]] = {
     | {"rounds": 20, "local_epochs": 200, "first_epochs": 230, "validate_every": 1, "matching": "growing"},
 }
 STROKE_ONLY = ("rule", "matching", "discriminators", "batch_norm", "transposed")
+MOST_MISTAKES = 50  # that one message lists
 MAX_CLASS_TEXT = 60  # characters; a mask's header names its classes
 
 AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
@@ -173,7 +176,9 @@ def checked(content: Mapping[str, Any], source: object) -> Settings:
     try:
         return Settings.model_validate(given)
     except ValidationError as error:
-        raise UsageError("\n".join(f"{source}: {_in_words(problem)}" for problem in error.errors())) from error
+        raise UsageError(
+            "\n".join(f"{source}: {_in_words(problem)}" for problem in error.errors()[:MOST_MISTAKES])
+        ) from error
 
 
 def _in_words(problem: Mapping[str, Any]) -> str:
@@ -184,4 +189,4 @@ def _in_words(problem: Mapping[str, Any]) -> str:
         return f"{where}: {problem['ctx']['error']}" if where else str(problem["ctx"]["error"])
     if problem["type"] == "missing":
         return f"`{where}` is missing."
-    return f"`{where}` is {problem['input']!r}. {problem['msg']}."
+    return f"`{where}` is {reprlib.repr(problem['input'])}. {problem['msg']}."

@@ -8,6 +8,10 @@ import yaml
 from fedpipeline.errors import UsageError
 from fedpipeline.federation.settings import FORMAT
 
+MAX_BYTES = 2**20
+MAX_DEPTH = 12
+MAX_VALUES = 50_000  # with each alias counted in full
+
 
 class _AsTyped(yaml.SafeLoader):
     """Leaves scalars as text, so that a subject `01` or a site `no` keeps its name, and refuses a repeated key."""
@@ -17,18 +21,40 @@ class _AsTyped(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def __init__(self, text: bytes) -> None:
+        super().__init__(text)
+        self.depth = self.values = 0
+        self.sizes: dict[yaml.Node | None, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        mark, alias, before = self.peek_event().start_mark, self.check_event(yaml.AliasEvent), self.values
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"it is nested more than {MAX_DEPTH} deep", problem_mark=mark)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        self.values += self.sizes.get(node, MAX_VALUES) if alias else 1  # an unfinished node would hold itself
+        self.sizes.setdefault(node, self.values - before)
+        if self.values > MAX_VALUES:
+            raise yaml.MarkedYAMLError(problem=f"it expands to more than {MAX_VALUES:,} values", problem_mark=mark)
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
+        seen = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
 
 def read_file(path: Path) -> dict[str, Any]:
     """A federation file's content, unchecked but for its format, with its sites' paths made absolute."""
     try:
-        content = yaml.load(path.read_bytes(), _AsTyped)
+        with path.open("rb") as file:
+            if len(text := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise UsageError(f"{path} is larger than {MAX_BYTES:,} bytes. Check that it is a federation file.")
+        content = yaml.load(text, _AsTyped)
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}. Give the path of a federation file.") from error
     except yaml.MarkedYAMLError as error:
@@ -36,6 +62,8 @@ def read_file(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path}, line {line}: {error.problem}. Correct the YAML there.") from error
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (ValueError, KeyError, AttributeError, RecursionError) as error:
+        raise UsageError(f"{path} holds a value that does not fit its tag ({error}). Correct the YAML.") from error
     if not isinstance(content, dict):
         raise UsageError(f"{path} holds no settings. It needs at least `sites:`, with a `name: folder` under it.")
     if str(content.get("format", FORMAT)) != str(FORMAT):

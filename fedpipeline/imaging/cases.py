@@ -3,94 +3,132 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
-from fedpipeline.errors import InputError, UsageError
-from fedpipeline.imaging.naming import LABEL, LABEL_FOLDERS, SEPARATORS, Naming, subject_in
-from fedpipeline.imaging.volume import image_suffix
+from fedpipeline.errors import InputError, UsageError, each_of
+from fedpipeline.imaging.layouts import Description, Named, with_bids_entities, with_numbered_channels
+from fedpipeline.imaging.listing import Listing
+from fedpipeline.imaging.naming import LABEL, SEPARATORS, SORTING_FOLDERS, Naming, names_another_sequence, subject_in
+from fedpipeline.imaging.studies import UNFIT, series_by_role, studies_in
+from fedpipeline.imaging.volume import Source, files_of
 from fedpipeline.tasks import Task
 
-SORTING_FOLDERS = LABEL_FOLDERS | {"images", "imagestr", "imagests", "scans", "anat", "dwi", "perf"}
 STROKE_HINT = "For stroke, no weights are shipped: train some with `run-federation --task stroke`, and pass --model."
 
 
 @dataclass(frozen=True)
 class Case:
-    """A subject's files by role: a channel's name, or a label's."""
+    """A subject's files by role: a channel's name, or a label's. `values` are its data set's for each class."""
 
     name: str
-    files: Mapping[str, Sequence[Path]]
+    files: Mapping[str, Sequence[Source]]
+    values: Mapping[str, Sequence[int]] | None = None
 
     @property
     def labelled(self) -> bool:
         return any(role.startswith(LABEL) for role in self.files)
 
     def scanned(self, task: Task) -> bool:
-        return any(channel in self.files for channel in task.channels)
+        return any(channel in self.files for channel in (*task.channels, UNFIT))
 
-    def scans(self, task: Task) -> list[Path]:
-        """One file for each channel, in the task's order."""
-        return [self._one(channel, task.channels[channel] or f"*_{channel}.nii.gz") for channel in task.channels]
+    def scans(self, task: Task) -> list[Source]:
+        """One file or DICOM series for each channel, in the task's order."""
+        return each_of(lambda name: self._one(name, task.channels[name] or f"*_{name}.nii.gz"), task.channels)
+
+    def scans_to_segment(self, task: Task) -> list[Source]:
+        """As `scans`, but a lone file whose name says that it is another sequence is refused."""
+        scans, (channel, pattern) = self.scans(task), next(iter(task.channels.items()))
+        if len(scans) == 1 and not pattern and isinstance(scans[0], Path) and names_another_sequence(scans[0], channel):
+            hint = STROKE_HINT if task.name == "tissue" else "Give that sequence."
+            raise InputError(f"{scans[0]} is named as another sequence, but this model reads {channel}. {hint}")
+        return scans
 
     def label(self, task: Task) -> Path | dict[str, Path]:
         """A mask for each class if the case has such, or else its one label map."""
         if any(role.startswith(f"{LABEL}:") for role in self.files):
-            return {name: self._one(f"{LABEL}:{name}", f"*_{name}.nii.gz") for name in task.classes}
-        return self._one(LABEL, "*_seg.nii.gz")
+            return {name: self._file(f"{LABEL}:{name}", f"*_{name}.nii.gz") for name in task.classes}
+        return self._file(LABEL, "*_seg.nii.gz")
 
-    def _one(self, role: str, pattern: str) -> Path:
-        paths, what = self.files.get(role, ()), role.replace(":", " of ")
-        if not paths:
+    def _file(self, role: str, pattern: str) -> Path:
+        return cast(Path, self._one(role, pattern))  # a series is never a label
+
+    def _one(self, role: str, pattern: str) -> Source:
+        sources, what = self.files.get(role, ()), role.replace(":", " of ")
+        listed = "; ".join(map(str, sources or self.files.get(UNFIT, ())))
+        if len(sources) == 1:
+            return sources[0]
+        if any(not isinstance(each, Path) for each in sources) or (UNFIT in self.files and not sources):
+            raise InputError(
+                f"{self.name} has {'several series that fit' if sources else 'no MR series that fits'} as its {what}: "
+                f"{listed}. Choose with --series NUMBER or, for training, with a pattern under `channels`."
+            )
+        if not sources:
             raise InputError(f"{self.name} has no {what}: nothing like {pattern} goes with {_any_file(self)}. Add it.")
-        if len(paths) > 1:
-            raise InputError(f"{self.name} has several files as its {what}: {', '.join(map(str, paths))}. Keep one.")
-        return paths[0]
+        raise InputError(f"{self.name} has several files as its {what}: {listed}. Keep one.")
 
 
-def find_cases(folder: Path, task: Task, files: Sequence[Path] | None = None, *, strict: bool = False) -> list[Case]:
-    """The cases under `folder`, or among its `files`. They may have a folder each or lie side by side."""
-    if not folder.is_dir():
-        raise UsageError(f"{folder}: no such folder. Check the path.")
-    relative = [path.relative_to(folder) for path in (_images(folder) if files is None else files)]
+def find_cases(
+    folder: Path, task: Task, listing: Listing | None = None, *, strict: bool = False, series: str | None = None
+) -> list[Case]:
+    """The cases under `folder`, or in a `listing` of some of it. They may have a folder each or lie side by side.
+
+    `series` picks among DICOM series, by number or by a part of the description.
+    """
+    listing, description = listing or Listing.of(folder), Description.of(folder)
+    sources: dict[Path, Source] = {path.relative_to(folder): path for path in listing.images}
     try:
-        naming = Naming(task, relative, strict=strict)
+        naming = Naming(task, list(sources), strict=strict and not listing.series)
     except InputError as error:
         raise InputError(f"{folder}: {error}") from error
-    named = {path: reading for path in relative if (reading := naming.read(path))}
-    groups = _by_folder(_by_subject(named, loosely=bool(naming.patterns)), named)
+    named = {path: reading for path in sources if (reading := naming.read(path))}
+    if not naming.patterns.keys() & task.channels.keys():
+        named = with_numbered_channels(sources, named, description, task)
+    named = with_bids_entities(named)
+    chosen: dict[Path, list[Source]] = {}
+    for home, study in studies_in(folder, listing.series, {subject for _, subject in named.values()}):
+        for role, fitting in series_by_role(study, task, series).items():
+            # A role's series stand in the folder of their study as if they were one file, named after it.
+            named[home / role] = role, "" if home.name.lower() in SORTING_FOLDERS else home.name
+            chosen.setdefault(home / role, []).extend(fitting)
     cases = []
-    for group in groups:
-        roles = defaultdict(list)
+    for group in _by_folder(_by_subject(named, loosely=bool(naming.patterns)), named):
+        roles: dict[str, list[Source]] = defaultdict(list)
         for path in group:
-            roles[named[path][0]].append(folder / path)
+            roles[named[path][0]] += chosen.get(path) or [sources[path]]
         subjects = {named[path][1] for path in group}
         place = _place(Path(os.path.commonpath([path.parent for path in group])))
         # Files that only their folder holds together are named after it.
         subject = min(subjects - {""}, key=len, default="") if "" not in subjects or not place else ""
-        cases.append(Case(subject or _folder_name(folder.joinpath(*place)), dict(roles)))
+        cases.append(Case(subject or _folder_name(folder.joinpath(*place)), dict(roles), description.values(task)))
     return sorted(named_apart(cases), key=lambda case: case.name)
 
 
-def find_scans(inputs: Sequence[Path], task: Task) -> list[Case]:
-    """The cases that files, case folders and folders of cases stand for, each once and named apart."""
+def find_scans(inputs: Sequence[Path], task: Task, *, series: str | None = None) -> list[Case]:
+    """The cases that files, case folders and folders of cases stand for, each once and named apart.
+
+    A DICOM file stands for its series.
+    """
     for path in inputs:
         if not path.exists():
             raise UsageError(f"{path}: no such file or folder. Check the path.")
-    files = [Path(os.path.abspath(path)) for path in inputs if not path.is_dir()]
-    sources = {path: find_cases(path, task) for path in inputs if path.is_dir()}
+    sources = {path: find_cases(path, task, series=series) for path in inputs if path.is_dir()}
+    listing = Listing.of_files([Path(os.path.abspath(path)) for path in inputs if not path.is_dir()])
     if len(task.channels) == 1:
-        sources |= _one_case_each(files, task)
-    elif files:
-        sources[files[0]] = find_cases(Path(os.path.commonpath([path.parent for path in files])), task, files)
+        sources |= _one_case_each(listing.images, task)
+        listing = replace(listing, images=[])
+    if files := [*listing.images, *(each.path for each in listing.series)]:
+        common = Path(os.path.commonpath([path.parent for path in files]))
+        only = listing.series[0].number if len(listing.series) == len(task.channels) == 1 else None
+        sources[files[0]] = find_cases(common, task, listing, series=series or only)
     cases: dict[Path, Case] = {}
     for path, found in sources.items():
         if not (scanned := [case for case in found if case.scanned(task)]):
             wanted = ", ".join(pattern or f"*_{name}.nii.gz" for name, pattern in task.channels.items())
-            raise UsageError(
-                f"{path} holds no scan like {wanted}. {STROKE_HINT if task.name == 'tissue' else ''}".strip()
-            )
+            hint = STROKE_HINT if task.name == "tissue" else ""
+            raise UsageError(f"{path} holds no DICOM series, and no scan like {wanted}. {hint}".strip())
         cases |= {_any_file(case): case for case in scanned}
     return named_apart(list(cases.values()))
 
@@ -130,9 +168,6 @@ def named_apart(cases: Sequence[Case]) -> list[Case]:
         seen[name.casefold()] += 1
         renamed.append(replace(case, name=name))
     return renamed
-
-
-Named = Mapping[Path, tuple[str, str]]  # role and subject
 
 
 def _by_subject(named: Named, *, loosely: bool) -> list[list[Path]]:
@@ -183,18 +218,5 @@ def _folder_name(folder: Path) -> str:
 
 
 def _any_file(case: Case) -> Path:
-    return Path(os.path.abspath(min(case.files.items(), key=lambda item: (item[0].startswith(LABEL), item[0]))[1][0]))
-
-
-def _images(folder: Path) -> Iterator[Path]:
-    visited = set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        visited.add(os.path.realpath(parent))
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not name.startswith((".", "__MACOSX")) and os.path.realpath(Path(parent, name)) not in visited
-        )
-        for path in (Path(parent, name) for name in sorted(files) if not name.startswith(".")):
-            if image_suffix(path) not in ("", ".img"):  # an .img is reached through its .hdr
-                yield path
+    _, sources = min(case.files.items(), key=lambda item: (item[0].startswith(LABEL), item[0]))
+    return Path(os.path.abspath(files_of(sources[0])[0]))

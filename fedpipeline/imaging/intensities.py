@@ -16,7 +16,7 @@ TICKS = {"s": 1, "ds": 10, "ms": 1000}  # in a second
 
 
 def foreground(voxels: np.ndarray) -> tuple[np.ndarray, float]:
-    """Where the brain is, and the value around it. However tight the field of view, corners lie outside."""
+    """What is not background, and the background's value. However tight the field of view, corners lie outside."""
     corners = np.nan_to_num(voxels[np.ix_(*[(0, -1)] * 3)], posinf=0, neginf=0)
     background = np.sort(corners, axis=None)[3]
     brain = voxels != background
@@ -25,14 +25,17 @@ def foreground(voxels: np.ndarray) -> tuple[np.ndarray, float]:
     return brain, float(background)
 
 
-def scale_t1(voxels: np.ndarray, brain: np.ndarray, background: float) -> np.ndarray:
-    """0 for background, and 1 at the brain's 90th percentile, about white matter."""
+def scale_t1(voxels: np.ndarray, brain: np.ndarray, background: float, floor: float) -> np.ndarray:
+    """0 for background, and 1 at about white matter: the 90th percentile of what is over `floor` times that level."""
     image = voxels.astype(np.float32, order="C")
-    darkest, dark, bright = np.percentile(image[brain], [0, 10, 90], overwrite_input=True).tolist()
+    values = image[brain]
+    darkest, dark, bright = np.percentile(values, [0, 10, 90], overwrite_input=True).tolist()
     # An offset or a z-score has moved the scanner's zero; the darkest brain voxel stands in for it.
     zero = 0.0 if (background == 0 and dark > 0) or darkest == bright else darkest
+    if floor:
+        bright = float(np.percentile(values[values >= min(zero + floor * (bright - zero), bright)], 90))
     image -= zero
-    image /= bright - zero
+    image /= bright - zero or 1
     image[~brain] = 0
     return image.clip(0, T1_CEILING, out=image)
 
@@ -64,24 +67,24 @@ def _tmax_ticks(covered: np.ndarray, median: float, high: float, path: Path) -> 
     if np.median(covered) >= 8:
         return TICKS["ms" if median > 300 else "ds"]
     raise InputError(
-        f"{path} could be in seconds or in tenths. Say which in {_sidecar(path).name} beside it: "
+        f"{path} could be in seconds or in tenths. Say which in {sidecar(path).name} beside it: "
         '{"Units": "s"} or {"Units": "ds"}.'
     )
 
 
-def _sidecar(path: Path) -> Path:
+def sidecar(path: Path) -> Path:
     return path.with_name(without_suffix(path.name) + ".json")
 
 
 def _stated_ticks(path: Path) -> int | None:
     """The unit in a BIDS sidecar, or the one that SPES is known to store Tmax in."""
-    if not _sidecar(path).is_file():
+    if not sidecar(path).is_file():
         return TICKS["ds"] if path.name.startswith("VSD.Brain.XX.O.MR_Tmax") else None
     try:
-        unit = json.loads(_sidecar(path).read_bytes()).get("Units")
+        unit = json.loads(sidecar(path).read_bytes()).get("Units")
         return None if unit is None else TICKS[unit]
     except (ValueError, AttributeError, KeyError, TypeError) as error:
-        raise InputError(f'{_sidecar(path)} must be JSON whose "Units" is one of {list(TICKS)}.') from error
+        raise InputError(f'{sidecar(path)} must be JSON whose "Units" is one of {list(TICKS)}.') from error
 
 
 def scale_for_network(channel: str, image: np.ndarray) -> np.ndarray:

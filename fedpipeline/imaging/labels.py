@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from itertools import product
 from pathlib import Path
 
@@ -10,30 +12,34 @@ import numpy as np
 from nibabel import affines, orientations
 
 from fedpipeline.errors import InputError
-from fedpipeline.imaging.volume import Volume, read_volume, write_volume
+from fedpipeline.imaging.volume import Volume, read_volume
 from fedpipeline.tasks import Task
 
 LabelFiles = Path | Mapping[str, Path]  # one map of all classes, or a mask for each
 GRID_TOLERANCE = 0.1  # voxels; headers of one case differ by rounding
 
 
-def read_classes(
-    files: LabelFiles, classes: Sequence[str], values: Mapping[str, Sequence[int]], reference: Volume
-) -> np.ndarray:
-    """A map on the grid of `reference` that counts `classes` from 1. Other names in `values` are background.
-
-    Where the classes' own masks overlap the later one wins, which takes the core out of the penumbra.
-    """
+def read_class_maps(files: LabelFiles, classes: Sequence[str], values: Mapping[str, Sequence[int]]) -> list[Volume]:
+    """Each file's map, counting `classes` from 1. Other names in `values` are background."""
     if isinstance(files, Mapping):
-        masks = [
-            renumber(on_grid_of(read_label(files[name]), reference), {n: (1, 255)}, files[name])
-            for n, name in enumerate(classes, 1)
-        ]
-        return np.maximum.reduce(masks)
+        return [renumbered(read_label(files[name]), {n: (1, 255)}) for n, name in enumerate(classes, 1)]
     sources: dict[int, list[int]] = {}
     for name, each in values.items():
         sources.setdefault(classes.index(name) + 1 if name in classes else 0, []).extend(each)
-    return renumber(on_grid_of(read_label(files), reference), sources, files)
+    return [renumbered(read_label(files), sources)]
+
+
+def laid_on(maps: Sequence[Volume], reference: Volume) -> np.ndarray:
+    """One map on the grid of `reference`. The later class wins an overlap, which takes the core out of the penumbra."""
+    return reduce(np.maximum, (_on_either_grid(each, reference) for each in maps))
+
+
+def _on_either_grid(label: Volume, reference: Volume) -> np.ndarray:
+    """A tool that follows a scan's qform draws its label there, whatever the sform says."""
+    if reference.qform is not None:
+        with suppress(InputError):
+            return on_grid_of(label, replace(reference, affine=reference.qform))
+    return on_grid_of(label, reference)
 
 
 def read_label(path: Path) -> Volume:
@@ -41,7 +47,7 @@ def read_label(path: Path) -> Volume:
     volume = read_volume(path)
     voxels = volume.voxels
     if voxels.dtype.kind == "f":
-        voxels = np.nan_to_num(voxels)
+        voxels = np.nan_to_num(voxels, posinf=-1, neginf=-1)
         if np.abs(voxels - voxels.round()).max() > 0.01:
             raise InputError(f"{path} holds fractions, so it is not a label map. Resample labels by nearest neighbour.")
         voxels = voxels.round()
@@ -63,22 +69,12 @@ def on_grid_of(label: Volume, reference: Volume) -> np.ndarray:
         cause = f"its voxels lie up to {gap:.1f} mm away"
     else:
         return voxels
-    raise InputError(f"{label.path} is on another grid than {reference.path}: {cause}. Export both on one grid.")
+    raise InputError(f"{label.path} is on another grid than {reference}: {cause}. Export both on one grid.")
 
 
-def write_mask(scan: Volume, voxels: np.ndarray, path: Path, task: Task) -> None:
-    """Write a mask on the scan's grid. Its header names the classes, and holds no text of the scan's."""
-    if _holds_other_work(path):
-        raise InputError(f"{path} is not marked as an earlier mask, and would be lost. Write to another place.")
-    write_volume(replace(scan, voxels=voxels, path=path, note=f"{task.name} classes: {','.join(task.classes)}"))
-
-
-def _holds_other_work(path: Path) -> bool:
-    """Whether an image is there that `write_mask` did not write, such as a manual label."""
-    try:
-        return classes_of(read_volume(path)) is None
-    except InputError:
-        return False
+def note_of(task: Task) -> str:
+    """What a mask's header says of its classes."""
+    return f"{task.name} classes: {','.join(task.classes)}"
 
 
 def classes_of(mask: Volume) -> Task | None:
@@ -87,19 +83,19 @@ def classes_of(mask: Volume) -> Task | None:
     return Task(name=match[1], classes=match[2].split(","), channels={}) if match else None  # type: ignore[arg-type]
 
 
-def renumber(voxels: np.ndarray, sources: Mapping[int, Sequence[int]], path: Path) -> np.ndarray:
+def renumbered(label: Volume, sources: Mapping[int, Sequence[int]]) -> Volume:
     """Give each voxel the key of `sources` that lists its value. Any other value but 0 is an error."""
     unknown = np.iinfo(np.uint8).max
     table = np.full(np.iinfo(np.uint16).max + 1, unknown, np.uint8)
     table[0] = 0
     for target, values in sources.items():
         table[list(values)] = target
-    renumbered = table[voxels]
-    if renumbered.max() == unknown:
-        strange = np.unique(voxels[renumbered == unknown]).tolist()
+    voxels = table[label.voxels]
+    if voxels.max() == unknown:
+        strange = np.unique(label.voxels[voxels == unknown]).tolist()
         known = sorted({0, *(value for values in sources.values() for value in values)})
         raise InputError(
-            f"{path} holds the unknown label values {strange[:8]}; expected {known}. "
+            f"{label.path} holds the unknown label values {strange[:8]}; expected {known}. "
             "Correct the file, or in a federation file say what they mean under the site's `labels`."
         )
-    return renumbered
+    return replace(label, voxels=voxels)

@@ -11,8 +11,13 @@ from fedpipeline.tasks import Task
 LABEL = "label"  # the role of a map of all classes; that of one class's mask is "label:<class>"
 LABEL_WORDS = "d?seg|segmentation|labels?|mask|msk|truth|gt|lesion|ot"
 LABEL_FOLDERS = {"labels", "labelstr", "labelsts", "masks", "mergedlabels"}
+SORTING_FOLDERS = LABEL_FOLDERS | {"images", "imagestr", "imagests", "scans", "anat", "dwi", "perf", "dicom"}
+STRIPPED_WORDS = "brain|stripped|ss"
 T1_WORDS = "t1w?|image|img|scan|mri|mprage|brain|stripped"
-NOT_T1_WORDS = "t1c|t2w?|flair|pd|dwi|adc|tmax|ttp|cbf|cbv|bold|ct|brain_?mask"
+NOT_T1_WORDS = (
+    "t1c|t2w?|flair|pdw?|dwi|adc|tmax|ttp|cbf|cbv|bold|ct|brain_?mask|probseg|defacemask|t2starw?|t[12]map|swi|angio"
+    "|sbref|epi|asl|m0scan|phasediff|fieldmap|magnitude[12]"
+)
 SPES_WRAPPING = re.compile(r"^VSD\.\w+\.XX\.O\.(?:MR_)?(\w+).*")  # the numbers differ within a case
 SEPARATORS = "-_. "
 
@@ -37,7 +42,7 @@ def subject_in(path: Path) -> str:
 
 def names_another_sequence(path: Path, channel: str) -> bool:
     """Whether the name ends in a known sequence other than `channel`, as `01_T2w_brain.nii.gz` does for a T1."""
-    text = before("brain|stripped", stem(path)) or stem(path)
+    text = before(STRIPPED_WORDS, stem(path)) or stem(path)
     return before(NOT_T1_WORDS, text) is not None and before(_word(channel), text) is None
 
 
@@ -67,6 +72,8 @@ class Naming:
 
     def read(self, path: Path) -> tuple[str, str] | None:
         """The role and the subject, or None for a file that the task has no use for."""
+        if stem(path).endswith("_probseg"):  # a loose pattern must not take `segment`'s output for a scan
+            return None
         for role, pattern in self.patterns.items():
             if match := pattern.search(path.as_posix()):
                 subject = match[1] if pattern.groups and not SPES_WRAPPING.match(path.name) else ""
@@ -92,8 +99,9 @@ class Naming:
             [channel] = self.task.channels
             return None if names_another_sequence(path, channel) else (channel, subject_in(path))
         for name in sorted(self.task.channels, key=len, reverse=True):  # z_adc before adc
-            if (rest := before(_word(name), stem(path))) is not None:
-                return name, rest
+            for text in (stem(path), before(STRIPPED_WORDS, stem(path)) or ""):
+                if (rest := before(_word(name), text)) is not None:
+                    return name, rest
         return None
 
 

@@ -1,6 +1,7 @@
-"""Laying a case's sequences on the grid of the first, each in its standard unit."""
+"""Laying a case's sequences on the first, with any movement undone, each in its standard unit."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,14 +14,20 @@ LEAST_OVERLAP = 0.25  # of the brain; a perfusion slab need not cover all of it
 
 
 def on_first_grid(channels: Sequence[str], scans: Sequence[Volume], brain: np.ndarray) -> dict[str, np.ndarray]:
-    """Each sequence inside `brain`, which is the first one's foreground."""
+    """Each sequence inside `brain`, which lies on the first one's grid."""
     return {
-        channel: in_standard_units(channel, _resampled(scan, scans[0], brain), brain, scan.path)
+        channel: in_standard_units(
+            channel, scan.voxels if scan is scans[0] else _resampled(scan, scans[0], brain), brain, scan.path
+        )
         for channel, scan in zip(channels, scans, strict=True)
     }
 
 
 def _resampled(scan: Volume, first: Volume, brain: np.ndarray) -> np.ndarray:
+    from fedpipeline.imaging.motion import movement  # it needs SciPy, which one sequence need not wait for
+
+    if (move := movement(scan, first, brain)) is not None:
+        scan = replace(scan, affine=np.linalg.inv(move) @ scan.affine_mm, unit="mm")
     try:
         voxels = on_grid_of(scan, first)
     except InputError:
@@ -28,14 +35,14 @@ def _resampled(scan: Volume, first: Volume, brain: np.ndarray) -> np.ndarray:
     # Stripped sequences can share a field of view, or even a grid, and still miss each other.
     if (overlap := np.mean(np.nan_to_num(voxels[brain]) != 0)) < LEAST_OVERLAP:
         raise InputError(
-            f"{scan.path} does not overlap {first.path}: it covers {overlap:.0%} of the brain. "
+            f"{scan} does not overlap {first}: it covers {overlap:.0%} of the brain. "
             "Check that both are of one subject, and register them."
         )
     return voxels
 
 
 def _interpolated(scan: Volume, first: Volume, brain: np.ndarray) -> np.ndarray:
-    from scipy import ndimage  # a fifth of a second that most cases need not wait
+    from scipy import ndimage
 
     mapping = np.linalg.inv(scan.affine_mm) @ first.affine_mm
     places = mapping[:3, :3] @ np.nonzero(brain) + mapping[:3, 3:]

@@ -3,6 +3,7 @@
 import math
 import zlib
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +13,38 @@ from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 
 from fedpipeline.errors import InputError
+from fedpipeline.imaging.series import Series
 from fedpipeline.storage import atomically
 
+Source = Path | Series
 NIBABEL_SUFFIXES = (".nii.gz", ".nii", ".hdr", ".img", ".mgz")
 ITK_SUFFIXES = (".mha", ".nrrd")
 MAX_VOXELS = 900**3  # a 270 mm cube at 0.3 mm
+MOST_COMPRESSION = 1100  # deflate cannot pack more bytes than this into one
 UNIT_CODES = {1: "meter", 3: "micron"}  # NIfTI's; any other is taken for mm
 MM_PER_UNIT = {"meter": 1000.0, "micron": 0.001}
-NOTE_KEY = "description"
+NOTE_KEY, STAMP_KEY = "description", "fedpipeline"
 RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 READ_FAILURES = (OSError, EOFError, ValueError, RuntimeError, zlib.error, ImageFileError, HeaderDataError)
 
 
 @dataclass(frozen=True, eq=False)
 class Volume:
-    """Voxels of shape (X, Y, Z), and the affine from their indices to RAS in the header's `unit`."""
+    """Voxels of shape (X, Y, Z), and the affine from their indices to RAS in the header's `unit`.
+
+    A NIfTI file may place itself a second way, by its `qform`. Viewers differ in which they follow,
+    so a mask repeats both, with their `codes`.
+    """
 
     voxels: np.ndarray
     affine: np.ndarray
     path: Path
     unit: str = "mm"
     note: str = ""  # the header's description: at most 80 characters, and none in .mgz
+    stamp: str = ""  # what `segment` says of a mask's origin; none in .mgz either
+    qform: np.ndarray | None = None
+    codes: tuple[int, int] = (1, 1)  # of the sform and the qform
+    series: Series | None = None
 
     @property
     def affine_mm(self) -> np.ndarray:
@@ -47,6 +59,9 @@ class Volume:
     def voxel_ml(self) -> float:
         return float(abs(np.linalg.det(self.affine_mm[:3, :3])) / 1000)
 
+    def __str__(self) -> str:
+        return str(self.series or self.path)
+
 
 def image_suffix(path: Path) -> str:
     """The image suffix that ends `path`, in lower case, or "" if there is none."""
@@ -58,22 +73,28 @@ def without_suffix(name: str) -> str:
     return name[: len(name) - len(image_suffix(Path(name)))]
 
 
-def read_volume(path: Path) -> Volume:
+def files_of(source: Source) -> list[Path]:
+    """Every file that holds a part of the image."""
+    if isinstance(source, Series):
+        return source.paths
+    if image_suffix(source) in (".hdr", ".img"):
+        return [Path(str(part.filename)) for part in nib.Nifti1Pair.filespec_to_file_map(source).values()]
+    return [source]
+
+
+def read_volume(source: Source) -> Volume:
     """Read one 3-D image, or raise an `InputError` that says what is wrong with it."""
-    if not path.is_file():
-        raise InputError(f"{path}: no such file. Check the path.")
-    if not image_suffix(path):
-        known = ", ".join(NIBABEL_SUFFIXES + ITK_SUFFIXES)
-        raise InputError(f"{path} is not an image of a known kind. Convert it to one of {known}.")
     try:
-        volume = _read_with_itk(path) if image_suffix(path) in ITK_SUFFIXES else _read_with_nibabel(path)
+        volume = _read_series(source) if isinstance(source, Series) else _read_file(source)
     except READ_FAILURES as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{path} cannot be read ({cause}). It may be cut off: copy or export it again.") from error
+        cause = str(error).strip().rpartition("ERROR: ")[2].partition("\n")[0]
+        raise InputError(f"{source} cannot be read ({cause}). It may be cut off: copy or export it again.") from error
+    except MemoryError as error:
+        raise InputError(f"{source} does not fit in this computer's memory. Crop or resample it.") from error
     if volume.voxels.dtype.kind not in "iuf":
-        raise InputError(f"{path} holds colour or complex values. Export it with one intensity per voxel.")
-    if not np.isfinite(volume.affine).all() or volume.voxel_ml == 0:
-        raise InputError(f"{path} has no usable voxel size or orientation in its header. Export it again.")
+        raise InputError(f"{source} holds colour or complex values. Export it with one intensity per voxel.")
+    if not _usable(volume.affine):
+        raise InputError(f"{source} has no usable voxel size or orientation in its header. Export it again.")
     return volume
 
 
@@ -88,56 +109,129 @@ def write_volume(volume: Volume) -> None:
         elif suffix == ".mgz":
             nib.MGHImage(volume.voxels, volume.affine_mm).to_filename(draft)
         else:
-            image = nib.Nifti1Image(volume.voxels, volume.affine)
-            image.header.set_xyzt_units(volume.unit)
-            image.header["descrip"] = volume.note
-            image.to_filename(draft)
+            as_nifti(volume).to_filename(draft)
 
 
-def _spatial_shape(path: Path, shape: tuple[int, ...]) -> tuple[int, ...]:
+def as_nifti(volume: Volume) -> nib.Nifti1Image:
+    image = nib.Nifti1Image(volume.voxels, volume.affine)
+    image.set_sform(volume.affine, volume.codes[0])
+    image.set_qform(volume.affine if volume.qform is None else volume.qform, volume.codes[1])
+    image.header.set_xyzt_units(volume.unit)
+    image.header["descrip"] = volume.note
+    if volume.stamp:
+        image.header.extensions.append(nib.nifti1.Nifti1Extension("comment", f"{STAMP_KEY} {volume.stamp}".encode()))
+    return image
+
+
+def as_itk(voxels: np.ndarray, affine_mm: np.ndarray) -> Any:
+    import SimpleITK
+
+    affine, image = RAS_TO_LPS @ affine_mm, SimpleITK.GetImageFromArray(voxels.T)
+    spacing = nib.affines.voxel_sizes(affine)
+    image.SetSpacing(spacing.tolist())
+    image.SetOrigin(affine[:3, 3].tolist())
+    image.SetDirection((affine[:3, :3] / spacing).ravel().tolist())
+    return image
+
+
+def _usable(affine: np.ndarray) -> bool:
+    return bool(np.isfinite(affine).all() and np.linalg.det(affine[:3, :3]) != 0)
+
+
+def _spatial_shape(source: Source, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Judge a header's claim before any memory is set aside for it."""
     size = " × ".join(map(str, shape))
     if len(shape) < 3 or min(shape[:3]) < 2 or math.prod(shape[3:]) != 1:
-        raise InputError(f"{path} has shape {size}, but one 3-D volume is needed. Export the whole scan alone.")
+        raise InputError(f"{source} has shape {size}, but one 3-D volume is needed. Export the whole scan alone.")
     if math.prod(shape) > MAX_VOXELS:
-        raise InputError(f"{path} claims {size} voxels; the limit is {MAX_VOXELS:,}. Crop or resample it.")
+        raise InputError(f"{source} claims {size} voxels; the limit is {MAX_VOXELS:,}. Crop or resample it.")
+    if math.prod(shape) > MOST_COMPRESSION * sum(path.stat().st_size for path in files_of(source)):
+        raise EOFError(f"it is too short for {size} voxels")
     return shape[:3]
 
 
-def _read_with_nibabel(path: Path) -> Volume:
-    image: Any = nib.load(path, mmap=False)
+def _read_file(path: Path) -> Volume:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file. Check the path.")
+    if not image_suffix(path):
+        known = ", ".join(NIBABEL_SUFFIXES + ITK_SUFFIXES)
+        raise InputError(f"{path} is not an image of a known kind. Give DICOM, or one of {known}.")
+    if image_suffix(path) in ITK_SUFFIXES:
+        return _read_with_itk(path)
+    return from_nibabel(nib.load(path, mmap=False), path)
+
+
+def from_nibabel(image: Any, path: Path) -> Volume:
     shape = _spatial_shape(path, tuple(map(int, image.shape)))
-    unit, note = "mm", ""
-    if isinstance(image, nib.Nifti1Pair):
-        unit = UNIT_CODES.get(int(image.header["xyzt_units"]) % 8, "mm")
-        note = image.header["descrip"].item().decode(errors="replace")
-    return Volume(np.asarray(image.dataobj).reshape(shape), image.affine, path, unit, note)
+    voxels = np.asarray(image.dataobj).reshape(shape)
+    if not isinstance(image, nib.Nifti1Pair):
+        return Volume(voxels, image.affine, path)
+    header: Any = image.header
+    qform, qform_code = header.get_qform(coded=True)
+    affine = image.affine if qform is None or _usable(image.affine) else qform
+    comments = (each.content.rstrip(b"\0").decode(errors="replace") for each in header.extensions if each.code == 6)
+    return Volume(
+        voxels,
+        affine,
+        path,
+        unit=UNIT_CODES.get(int(header["xyzt_units"]) % 8, "mm"),
+        note=header["descrip"].item().decode(errors="replace"),
+        stamp=next((text.partition(" ")[2] for text in comments if text.startswith(f"{STAMP_KEY} ")), ""),
+        qform=qform,
+        codes=(int(header["sform_code"]) or qform_code or 1, qform_code),
+    )
+
+
+def _itk_reader(path: Path, kind: str) -> Any:
+    import SimpleITK
+
+    SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
+    reader = SimpleITK.ImageFileReader()
+    reader.SetImageIO(f"{kind}ImageIO")
+    reader.SetFileName(str(path))
+    return reader
 
 
 def _read_with_itk(path: Path) -> Volume:
-    import itk
+    import SimpleITK
 
-    header = (itk.MetaImageIO if image_suffix(path) == ".mha" else itk.NrrdImageIO).New()
-    header.SetFileName(str(path))
-    header.ReadImageInformation()
-    sizes = [header.GetDimensions(axis) for axis in range(header.GetNumberOfDimensions())]
-    components = header.GetNumberOfComponents()
-    _spatial_shape(path, (*sizes, components) if components > 1 else tuple(sizes))
-    reader = itk.ImageFileReader[itk.Image[itk.F, 3]].New(FileName=str(path), ImageIO=header)
-    reader.Update()
-    image = reader.GetOutput()
-    matrix = itk.array_from_matrix(image.GetDirection()) * np.array(image.GetSpacing())
-    affine = RAS_TO_LPS @ nib.affines.from_matvec(matrix, np.array(image.GetOrigin()))
-    return Volume(itk.array_from_image(image).T, affine, path, note=str(dict(image).get(NOTE_KEY, "")))
+    reader = _itk_reader(path, "Meta" if image_suffix(path) == ".mha" else "Nrrd")
+    reader.ReadImageInformation()
+    sizes, components = reader.GetSize(), reader.GetNumberOfComponents()
+    shape = _spatial_shape(path, (*sizes, components) if components > 1 else sizes)
+    matrix = np.reshape(reader.GetDirection(), (len(sizes), -1)) * reader.GetSpacing()
+    affine = RAS_TO_LPS @ nib.affines.from_matvec(matrix[:3, :3], reader.GetOrigin()[:3])
+    note, stamp = (reader.GetMetaData(key) if reader.HasMetaDataKey(key) else "" for key in (NOTE_KEY, STAMP_KEY))
+    return Volume(SimpleITK.GetArrayFromImage(reader.Execute()).T.reshape(shape), affine, path, note=note, stamp=stamp)
+
+
+def _read_series(series: Series) -> Volume:
+    """ITK decodes the pixels. The slices are placed here, since ITK takes a file's frames to be in order."""
+    import SimpleITK
+
+    shape = _spatial_shape(series, (*series.size, len(series.frames)))
+    affine, voxels = RAS_TO_LPS @ series.lps_affine(), np.empty(shape, np.float32, order="F")
+    for path, frames in groupby(sorted(enumerate(series.frames), key=lambda each: each[1]), lambda each: each[1].path):
+        image = _itk_reader(path, "GDCM").Execute()
+        pixels = SimpleITK.GetArrayViewFromImage(image)
+        if pixels.shape[1:] != series.size[::-1]:
+            raise ValueError(f"the pixels of {path.name} do not fit its header")
+        for place, frame in frames:
+            if frame.number >= len(pixels):
+                raise EOFError(f"{path.name} lacks frames")
+            voxels[:, :, place] = pixels[frame.number].T
+            if frame.rescale and frame.first_rescale and frame.rescale != frame.first_rescale:
+                (slope, intercept), (applied, added) = frame.rescale, frame.first_rescale
+                voxels[:, :, place] = (voxels[:, :, place] - added) * (slope / applied) + intercept
+    return Volume(voxels, affine, series.path, series=series)
 
 
 def _write_with_itk(volume: Volume, path: Path) -> None:
-    import itk
+    import SimpleITK
 
-    affine = RAS_TO_LPS @ volume.affine_mm
-    image = itk.image_from_array(np.ascontiguousarray(volume.voxels.T))
-    image.SetSpacing(volume.spacing.tolist())
-    image.SetOrigin(affine[:3, 3].tolist())
-    image.SetDirection(itk.matrix_from_array(np.ascontiguousarray(affine[:3, :3] / volume.spacing)))
-    if volume.note:
-        image[NOTE_KEY] = volume.note
-    itk.imwrite(image, str(path), compression=True)
+    image = as_itk(volume.voxels, volume.affine_mm)
+    for key, text in ((NOTE_KEY, volume.note), (STAMP_KEY, volume.stamp)):
+        if text:
+            image.SetMetaData(key, text)
+    kind = "Meta" if image_suffix(path) == ".mha" else "Nrrd"
+    SimpleITK.WriteImage(image, str(path), useCompression=True, imageIO=f"{kind}ImageIO")

@@ -1,15 +1,20 @@
 """A trained bundle on ONNX Runtime."""
 
 import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.imaging.cases import STROKE_HINT
+from fedpipeline.imaging.conform import conform, restore
+from fedpipeline.imaging.runtime import session
 from fedpipeline.imaging.slices import Slicing
+from fedpipeline.imaging.volume import Volume
+from fedpipeline.inference.outputs import Prediction
+from fedpipeline.inference.stamps import digest_of_model
 from fedpipeline.machine import shipped_bundle
 from fedpipeline.tasks import BUNDLES, Task
 
@@ -19,24 +24,22 @@ class Model:
 
     def __init__(self, folder: Path | None, *, threads: int) -> None:
         bundle = shipped_bundle("refiner") if folder is None else _bundle_in(folder)
-        providers = [p for p in onnxruntime.get_available_providers() if p == "CUDAExecutionProvider"]
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # slices run side by side instead, each within one core's cache
-        options.log_severity_level = 3
+        config_file, network_file = bundle / "configs/inference.json", bundle / "models/model.onnx"
         try:
-            config = json.loads((bundle / "configs/inference.json").read_bytes())
+            config = json.loads(config_file.read_bytes())
             self.task, self.slicing = Task.of(config), Slicing.of(config)
-            self.session = onnxruntime.InferenceSession(
-                bundle / "models/model.onnx", options, [*providers, "CPUExecutionProvider"]
-            )
+            self.session = session(network_file, gpu=True)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise InputError(f"{bundle} is damaged ({error}). Copy the whole folder again.") from error
-        self.threads, self.batch = threads, 32 if providers else 2
+        self.digest = digest_of_model([config_file, network_file])
+        self.threads, self.batch = threads, 32 if "CUDAExecutionProvider" in self.session.get_providers() else 2
 
-    def predict(self, image: np.ndarray) -> np.ndarray:
-        """The probabilities of a conformed image."""
+    def predict(self, scans: Sequence[Volume]) -> Prediction:
+        image, geometry = conform(scans, self.task)
         with ThreadPoolExecutor(self.threads) as pool:
-            return self.slicing.predict(image, self._run, batch=self.batch, map_=pool.map)
+            probabilities = self.slicing.predict(image, self._run, batch=self.batch, map_=pool.map)
+        mask = restore(probabilities, geometry, self.task.mask_values)
+        return Prediction(self.task, scans[0], image, geometry, probabilities, mask)
 
     def _run(self, slabs: np.ndarray) -> np.ndarray:
         return np.asarray(self.session.run(None, {"image": slabs})[0])

@@ -1,46 +1,31 @@
-"""Whether a tissue mask can be believed."""
-
-from collections.abc import Mapping
+"""Whether a mask can be believed."""
 
 import numpy as np
 
 from fedpipeline.imaging.conform import Geometry
-from fedpipeline.tasks import title
+from fedpipeline.imaging.plausibility import brain_ml, contrast_doubt, size_doubt
+from fedpipeline.tasks import Task, title
 
-BRAIN_ML = (700, 2400)  # a stripped brain, from a child's to a large adult's with a rim of CSF
-MOST_FILL = 0.7  # of its bounding box; a brain fills about half, a head with noise around it nearly all
-TISSUE_SHARE = {"gm": (0.25, 0.8), "wm": (0.15, 0.6)}  # of that volume
+TISSUE_SHARE = {"gm": (0.25, 0.8), "wm": (0.15, 0.6)}  # of the brain
+MOST_LESION = 0.95  # of the brain; a newborn's injury can take most of it
+LEAST_CONFIDENCE = {"tissue": 0.75, "stroke": 0.55}  # the winning class's probability, as a mean over the brain
 
 
-def doubt(volumes: Mapping[str, float], image: np.ndarray, geometry: Geometry, voxel_ml: float) -> str | None:
-    """Why these mL per class are implausible for this conformed T1, or None."""
-    fill = np.count_nonzero(image) / image.size
-    foreground_ml = fill * np.prod([side.stop - side.start for side in geometry.box]) * voxel_ml
-    if fill > MOST_FILL:
-        return "the scan has no empty background. Strip the skull first."
-    low, high = BRAIN_ML
-    if not low <= foreground_ml <= high:
+def doubt(image: np.ndarray, geometry: Geometry, probabilities: np.ndarray, task: Task) -> str | None:
+    """Why these probabilities of a conformed image should not be believed, or None."""
+    if task.name == "tissue" and (why := size_doubt(brain_ml(image, geometry)) or contrast_doubt(image[0])):
+        return why
+    sample = probabilities[:, ::2, ::2][:, image[0, ::2, ::2] != 0]
+    shares = np.bincount(sample.argmax(0), minlength=len(sample)) / sample.shape[1]
+    if task.name == "stroke" and shares[1:].sum() > MOST_LESION:
+        return f"the lesion fills {shares[1:].sum():.0%} of the brain. Check the sequences and their units."
+    for name, share in zip(task.classes, shares[1:], strict=True):
+        least, most = TISSUE_SHARE.get(name, (0, 1)) if task.name == "tissue" else (0, 1)
+        if not least <= share <= most:
+            return f"{title(name)} fills {share:.0%} of the brain, not {least:.0%} to {most:.0%}. Check the sequence."
+    if not (confidence := sample.max(0).mean()) >= LEAST_CONFIDENCE[task.name]:
         return (
-            f"the scan shows {foreground_ml:.0f} mL, but a brain has {low} to {high}. "
-            "Strip the skull first, and check the voxel size in the header."
+            f"the model's confidence is {confidence:.2f}, under {LEAST_CONFIDENCE[task.name]}. "
+            "The scan is unlike those that it knows, or it needs more training."
         )
-    if _depth_contrast(image[0]) <= 1:
-        return "what lies under the cortex is no brighter than the cortex, as it would be on a T1. Check the sequence."
-    for name, (least, most) in TISSUE_SHARE.items():
-        if name in volumes and not least <= (share := volumes[name] / foreground_ml) <= most:
-            return (
-                f"{title(name)} fills {share:.0%} of the brain, not {least:.0%} to {most:.0%}. Check that it is a T1."
-            )
     return None
-
-
-def _depth_contrast(image: np.ndarray) -> float:
-    """The brightest tissue 12 to 24 voxels deep, white matter, over that 3 to 9 deep, mostly grey."""
-    coarse = image[::3, ::3, ::3]
-    inside, depth = coarse > 0, np.zeros(coarse.shape, int)
-    for _ in range(9):  # peel it; importing SciPy would take longer
-        depth += inside
-        padded = np.pad(inside, 1)
-        inside = np.all([np.roll(padded, step, axis) for axis in range(3) for step in (-1, 0, 1)], 0)[1:-1, 1:-1, 1:-1]
-    outer, deep = coarse[(depth >= 2) & (depth <= 3)], coarse[(depth >= 5) & (depth <= 8)]
-    return float(np.percentile(deep, 90) / np.percentile(outer, 90)) if deep.size else 0.0

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fedpipeline.errors import UsageError
-from fedpipeline.storage import write_text
+from fedpipeline.storage import locked, write_text
 from fedpipeline.tasks import TISSUES, Task, title
 
 WHOLE_BRAIN = "whole_brain"
@@ -41,21 +41,26 @@ class VolumeTable:
             *(title(k).lower().replace(" ", "_") + "_ml" * (k != MISMATCH) for k in self.keys),
             "quality",
         ]
-        self.rows: dict[str, list[str]] = {}
-        if path.exists():
-            rows = list(csv.reader(io.StringIO(path.read_text("utf-8-sig", "replace"))))
-            if rows[:1] != [self.header]:
-                raise UsageError(f"{path} is not a table of this model's, and would be lost. Move it, or change --out.")
-            self.rows = {row[0]: row for row in rows[1:] if row}
+        self._rows()
 
     def put(self, case: str, volumes: Mapping[str, float], quality: str) -> None:
         cells = [f"{volumes[key]:.2f}" if key in volumes else "" for key in self.keys]
-        self.rows[_as_text(case)] = [_as_text(case), *cells, _as_text(quality)]
-        text = io.StringIO()
-        csv.writer(text).writerows([self.header, *self.rows.values()])
-        write_text(self.path, text.getvalue())
+        with locked(self.path.parent):  # another call may be filling the same folder
+            rows = self._rows() | {_as_text(case): [_as_text(case), *cells, _as_text(quality)]}
+            text = io.StringIO()
+            csv.writer(text).writerows([self.header, *rows.values()])
+            write_text(self.path, text.getvalue())
+
+    def _rows(self) -> dict[str, list[str]]:
+        if not self.path.exists():
+            return {}
+        rows = list(csv.reader(io.StringIO(self.path.read_text("utf-8-sig", "replace"))))
+        if rows[:1] != [self.header]:
+            raise UsageError(f"{self.path} is not this model's table, and would be lost. Move it, or change --out.")
+        return {row[0]: row for row in rows[1:] if row}
 
 
 def _as_text(cell: str) -> str:
-    """Keep a spreadsheet from running the cell as a formula."""
+    """Keep a spreadsheet from running the cell as a formula. Bytes of another encoding become escapes."""
+    cell = cell.encode(errors="backslashreplace").decode()
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

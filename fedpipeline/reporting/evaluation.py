@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from os import PathLike
 from pathlib import Path
 
 import numpy as np
 
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.imaging.cases import Case, case_name, find_cases
-from fedpipeline.imaging.labels import classes_of, read_classes, read_label
+from fedpipeline.imaging.labels import classes_of, laid_on, read_class_maps, read_label
+from fedpipeline.imaging.listing import Listing
 from fedpipeline.imaging.naming import LABEL
+from fedpipeline.imaging.volume import files_of
 from fedpipeline.reporting.metrics import all_scores, mean_scores
+from fedpipeline.storage import AnyPath
 from fedpipeline.tasks import TISSUE, TISSUES, Task, title
 
 ClassScores = dict[str, dict[str, float]]
@@ -27,9 +29,7 @@ class Evaluation:
     not_predicted: list[str]
 
 
-def evaluate(
-    predictions: str | PathLike[str], truth: str | PathLike[str], *, classes: Sequence[str] | None = None
-) -> Evaluation:
+def evaluate(predictions: AnyPath, truth: AnyPath, *, classes: Sequence[str] | None = None) -> Evaluation:
     """Score a mask against a label, or a folder of masks against the labels of the same names.
 
     `classes` names the values 1, 2 and so on. By default they are those that `segment` noted in the masks.
@@ -59,7 +59,11 @@ def _names_a_case(prediction: Path, truth: Path) -> bool:
 
 
 def _same_file(predicted: Case, true: Case) -> bool:
-    return [path.resolve() for path in predicted.files[LABEL]] == [path.resolve() for path in true.files.get(LABEL, ())]
+    return LABEL in true.files and _first_label(predicted).resolve() == _first_label(true).resolve()
+
+
+def _first_label(case: Case) -> Path:
+    return files_of(case.files[LABEL][0])[-1]
 
 
 def _masks(path: Path, task: Task) -> dict[str, Case]:
@@ -67,9 +71,11 @@ def _masks(path: Path, task: Task) -> dict[str, Case]:
         return {case_name(path): Case(case_name(path), {LABEL: [path]})}
     if not path.exists():
         raise UsageError(f"{path}: no such file or folder. Check the path.")
-    masks = [case for case in find_cases(path, task) if case.labelled]
+    listing = replace(Listing.of(path), series=[])
+    masks = [case for case in find_cases(path, task, listing) if case.labelled]
+    cases = [] if masks else find_cases(path, TISSUE, listing)
     # Where no file is named as a label, as in nnU-Net's output, every image is a mask.
-    masks = masks or [Case(case.name, {LABEL: case.files["t1"]}) for case in find_cases(path, TISSUE)]
+    masks = masks or [Case(case.name, {LABEL: case.files["t1"]}, case.values) for case in cases if "t1" in case.files]
     if not masks:
         raise UsageError(f"{path} holds no mask. Give a folder of images, such as .nii.gz.")
     return {case.name: case for case in masks}
@@ -80,7 +86,7 @@ def _task_of(predicted: Mapping[str, Case], truth: Path) -> Task:
     highest = 1
     for case in [*predicted.values(), *_masks(truth, TISSUE).values()]:
         try:
-            mask = read_label(case.files[LABEL][0])
+            mask = read_label(_first_label(case))
         except InputError:
             continue  # scoring names it
         if noted := classes_of(mask):
@@ -91,8 +97,11 @@ def _task_of(predicted: Mapping[str, Case], truth: Path) -> Task:
 
 
 def _score(predicted: Case, true: Case, task: Task) -> ClassScores:
-    grid = read_label(predicted.files[LABEL][0])
-    prediction, truth = (read_classes(c.label(task), task.classes, task.usual_labels, grid) for c in (predicted, true))
+    ours, theirs = (
+        read_class_maps(c.label(task), task.classes, c.values or task.usual_labels) for c in (predicted, true)
+    )
+    grid = ours[0]
+    prediction, truth = laid_on(ours, grid), laid_on(theirs, grid)
     return {
         title(name): all_scores(prediction == channel, truth == channel, grid.spacing.tolist(), grid.voxel_ml)
         for channel, name in enumerate(task.classes, 1)

@@ -30,7 +30,7 @@ class SliceLoader:
         steps: int | None,
     ) -> None:
         self.subjects = [load_record(record, task) for record in data]
-        self.slices = sum(slicing.count(subject.label.shape) for subject in self.subjects)
+        self.slices = sum(slicing.count(subject.shape) for subject in self.subjects)
         self.task, self.slicing, self.transform, self.batch_size = task, slicing, transform, batch_size
         self.steps = steps or -(-self.slices // batch_size)
         self.seed(0)

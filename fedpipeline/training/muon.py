@@ -30,7 +30,7 @@ class Muon(torch.optim.AdamW):
         kernels: list[nn.Parameter] = []
         others: list[nn.Parameter] = []
         for parameter in params:
-            (kernels if parameter.ndim == 4 and parameter.shape[2] > 1 else others).append(parameter)
+            (kernels if parameter.ndim >= 4 and parameter.shape[2] > 1 else others).append(parameter)
         groups: list[dict[str, Any]] = [{"params": others}, {"params": kernels, "lr": kernel_lr, "momentum": momentum}]
         super().__init__(groups, lr=lr, weight_decay=weight_decay, fused=True)
 

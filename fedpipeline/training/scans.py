@@ -9,12 +9,14 @@ from monai.inferers import Inferer
 from monai.transforms import Transform
 from torch import Tensor, nn
 
+from fedpipeline.errors import InputError
 from fedpipeline.imaging.cases import case_name
-from fedpipeline.imaging.cohort import load_record, scan_paths
+from fedpipeline.imaging.cohort import load_record, scans_of
 from fedpipeline.imaging.conform import conform, restore
-from fedpipeline.imaging.labels import write_mask
 from fedpipeline.imaging.slices import Slicing
 from fedpipeline.imaging.volume import read_volume
+from fedpipeline.inference.outputs import Outputs, Prediction
+from fedpipeline.inference.stamps import MASK_ENDING, Stamp, free_name
 from fedpipeline.tasks import Task
 
 Item = dict[str, Any]
@@ -29,9 +31,15 @@ class Conformd(TaskTransform):
     """Read the files at `image` and conform them to (channel, X, Y, Z), keeping the first `scan` and its `geometry`."""
 
     def __call__(self, data: Item) -> Item:
-        scans = [read_volume(path) for path in scan_paths(data)]
+        scans = [read_volume(source) for source in scans_of(data)]
         image, geometry = conform(scans, self.task)
-        return {**data, "image": torch.from_numpy(image), "scan": scans[0], "geometry": geometry}
+        return {
+            **data,
+            "image": torch.from_numpy(image),
+            "scan": scans[0],
+            "sources": scans_of(data),
+            "geometry": geometry,
+        }
 
 
 class LoadSubjectd(TaskTransform):
@@ -60,20 +68,29 @@ class PlaneInferer(Inferer):
 
 
 class Restored(TaskTransform):
-    """Turn the probabilities at `pred` into a mask on the scan's own grid."""
+    """Turn the probabilities at `pred` into a mask on the scan's own grid, and keep them as `probabilities`."""
 
     def __call__(self, data: Item) -> Item:
-        return {**data, "pred": restore(np.asarray(data["pred"]), data["geometry"], self.task.mask_values)}
+        probabilities = np.asarray(data["pred"])
+        mask = restore(probabilities, data["geometry"], self.task.mask_values)
+        return {**data, "pred": mask, "probabilities": probabilities}
 
 
 class SaveMaskd(TaskTransform):
-    """Write `pred` as `<case>_dseg.nii.gz`."""
+    """Write `pred` as `<case>_dseg.nii.gz`, as `segment` does. A mask that fails its check is written, then raised."""
 
     def __init__(self, task: Task, output_dir: str | Path) -> None:
         super().__init__(task)
         self.output_dir = Path(output_dir)
 
     def __call__(self, data: Item) -> Item:
-        path = self.output_dir / f"{data.get('name') or case_name(data['scan'].path)}_dseg.nii.gz"
-        write_mask(data["scan"], data["pred"], path, self.task)
+        scan, stamp = data["scan"], Stamp.of(data["sources"])
+        name, earlier = free_name(self.output_dir, data.get("name") or case_name(scan.path), stamp)
+        if earlier:
+            earlier.require_replaceable()
+        image = np.asarray(data["image"])
+        prediction = Prediction(self.task, scan, image, data["geometry"], data["probabilities"], data["pred"])
+        outputs = Outputs.beside(self.output_dir / f"{name}{MASK_ENDING}", data["sources"][0], self.task)
+        if problem := outputs.write(name, prediction, stamp).problem:
+            raise InputError(f"{outputs.mask} failed its quality check: {problem}")
         return data

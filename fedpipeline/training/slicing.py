@@ -4,17 +4,17 @@ They work on NumPy arrays: MONAI's own wrap each result in a MetaTensor, which c
 the transform itself.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
+import torch.nn.functional as F
 from monai.transforms import Randomizable, Transform
 
-from fedpipeline.imaging.slices import AXIS, Slicing, stacked
+from fedpipeline.imaging.slices import AXIS, Plane, Slicing, stacked
 from fedpipeline.imaging.subjects import Subject
 from fedpipeline.networks import ThreshNet
-
-Item = dict[str, Any]
+from fedpipeline.tasks import TISSUES
+from fedpipeline.training.scans import Item
+from fedpipeline.training.strips import with_rim
 
 
 class RandSliced(Randomizable, Transform):
@@ -22,10 +22,13 @@ class RandSliced(Randomizable, Transform):
 
     A share `focus` of the slices is drawn through a voxel of the subject's rarest class, which is then
     given as `focus`. The rest are drawn by depth, `centring` above 1 favouring the middle.
+    A share `rim` is given a rim of CSF, and a share `tight` is stripped down to its labels.
     """
 
-    def __init__(self, slicing: Slicing, *, focus: float = 0.0, centring: float = 1.0) -> None:
-        self.slicing, self.focus, self.centring = slicing, focus, centring
+    def __init__(
+        self, slicing: Slicing, *, focus: float = 0.0, centring: float = 1.0, rim: float = 0.0, tight: float = 0.0
+    ) -> None:
+        self.slicing, self.focus, self.centring, self.rim, self.tight = slicing, focus, centring, rim, tight
 
     def __call__(self, data: Item) -> Item:
         plane = self.slicing.planes[self.R.randint(len(self.slicing.planes))]
@@ -38,16 +41,27 @@ class RandSliced(Randomizable, Transform):
         slab = self.slicing.slab(subject.image, plane, index)
         label = np.zeros(slab.shape[1:], np.uint8)
         label[: labels.shape[1], : labels.shape[2]] = labels[index]
+        if self.rim or self.tight:
+            self._strip_anew(slab, subject, plane, index)
         if plane != "sagittal" and self.R.random() < 0.5:  # rows run from left to right
             slab, label = slab[:, ::-1], label[::-1]
             focus = focus and [len(label) - 1 - focus[0], focus[1]]
         return {"image": slab, "label": label, "focus": focus}
 
+    def _strip_anew(self, slab: np.ndarray, subject: Subject, plane: Plane, index: int) -> None:
+        if (draw := self.R.random()) >= self.rim + self.tight:
+            return
+        slices = slab[: 2 * self.slicing.context + 1]
+        whole = len(subject.files.task.classes) == len(TISSUES)  # or else the labels do not outline the brain
+        tissue = (self.slicing.slab(subject.label[None], plane, index)[: len(slices)] if whole else slices) > 0
+        slices[:] = with_rim(slices, tissue, self.R) if draw < self.rim else slices * tissue
+
 
 class RandScannerd(Randomizable, Transform):
-    """Imitate another scanner. Each argument is the standard deviation of a logarithm."""
+    """Imitate another scanner. A share `thick` gets thick slices; the rest are standard deviations of logarithms."""
 
-    def __init__(self, slicing: Slicing, *, gamma: float, gain: float, bias: float) -> None:
+    def __init__(self, slicing: Slicing, *, gamma: float, gain: float, bias: float, thick: float = 0.0) -> None:
+        self.thick = thick
         self.slices, self.spreads = 2 * slicing.context + 1, (gamma, gain, bias, bias)
 
     def __call__(self, data: Item) -> Item:
@@ -58,7 +72,16 @@ class RandScannerd(Randomizable, Transform):
         # Zeros make `pow` take its slow path.
         intensities.copy_(intensities.clamp(min=1e-6).log_().mul_(gamma).exp_().mul_(intensities > 0))
         image[: self.slices] *= gain * down ** rows[:, None] * across**columns
+        if self.thick and self.R.random() < self.thick:
+            intensities.copy_(self._thickened(intensities))
         return {**data, "image": image}
+
+    def _thickened(self, slices: torch.Tensor) -> torch.Tensor:
+        """As if acquired 2 to 5 times as thick along one axis, and conformed again."""
+        shape, axis = list(slices.shape), self.R.randint(3)
+        shape[axis] = max(round(shape[axis] / self.R.uniform(2, 5)), min(shape[axis], 2))
+        thinned = F.interpolate(slices[None, None], shape, mode="area")
+        return F.interpolate(thinned, slices.shape, mode="trilinear")[0, 0]
 
 
 class RandTurnd(Randomizable, Transform):

@@ -12,9 +12,10 @@ from typing import Any
 from monai.bundle import ConfigWorkflow
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
 
-from fedpipeline.errors import UsageError
-from fedpipeline.imaging.cases import find_scans
-from fedpipeline.imaging.cohort import Cohort, Record, find_cohort, load_cohorts
+from fedpipeline.errors import InputError, UsageError
+from fedpipeline.imaging.cases import Case, find_scans
+from fedpipeline.imaging.cohort import Cohort, Record, find_cohort
+from fedpipeline.imaging.inspection import require_sound
 from fedpipeline.imaging.simulation import simulate_hospital
 from fedpipeline.storage import numbered
 from fedpipeline.tasks import Task
@@ -22,6 +23,7 @@ from fedpipeline.training.bundle import Bundle, complete, without_copy
 from fedpipeline.training.weights import copy_of, read_tensors
 
 log = logging.getLogger(__name__)
+_in_use: list[object] = []  # the last cohort's subjects, so that its loaders need not read them again
 
 
 def bundle_root() -> str:
@@ -35,11 +37,21 @@ def bundle_root() -> str:
 
 def cohort_in(dataset_dir: str | Path | None, task: Task) -> Cohort:
     """The subjects in a folder or, for None, those of a simulated hospital."""
-    return find_cohort(_folder(dataset_dir, task), task)
+    cohort = find_cohort(folder := _folder(dataset_dir, task), task)
+    notes, _in_use[:] = require_sound({str(folder): cohort}, task)
+    for note in notes:
+        log.info(note)
+    return cohort
 
 
 def scans_in(dataset_dir: str | Path | None, task: Task) -> list[Record]:
-    return [{"name": case.name, "image": case.scans(task)} for case in find_scans([_folder(dataset_dir, task)], task)]
+    def record(case: Case) -> Record:
+        try:
+            return {"name": case.name, "image": case.scans_to_segment(task)}
+        except InputError as error:
+            return {"name": case.name, "problem": str(error)}
+
+    return [record(case) for case in find_scans([_folder(dataset_dir, task)], task)]
 
 
 def report(evaluator: SupervisedEvaluator, cohort: Cohort) -> dict[str, float]:
@@ -67,7 +79,6 @@ def train_alone(
     if (out / "bundles").exists():
         raise UsageError(f"{out} already holds bundles. Give another --output_dir.")
     running = _running_workflow().parser.get()
-    load_cohorts([cohort], Task.of(running))
     trainer.run()
     scores, weights = report(evaluator, cohort), copy_of(trainer.network.state_dict())
     data = "simulated subjects" if cohort.simulated else "subjects"

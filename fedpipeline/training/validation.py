@@ -7,8 +7,8 @@ import torch
 from ignite.engine import Engine, Events
 from monai.data import Dataset
 from monai.engines import IterationEvents, SupervisedEvaluator
-from torch.utils.data import DataLoader
 
+from fedpipeline.errors import InputError
 from fedpipeline.imaging.conform import restore
 from fedpipeline.imaging.slices import Slicing, stacked
 from fedpipeline.imaging.subjects import Subject
@@ -20,17 +20,39 @@ from fedpipeline.training.scans import Item
 
 
 class ScanEvaluator(SupervisedEvaluator):
-    """Takes scans one at a time, uncollated, so that each keeps its geometry."""
+    """Takes scans one at a time, uncollated, so that each keeps its geometry.
+
+    A scan that cannot be used does not stop the others. One error at the end names them all.
+    """
 
     def __init__(self, *, dataset: Dataset, **kwargs: Any) -> None:
-        loader = DataLoader(dataset, batch_size=None, collate_fn=dict, generator=torch.Generator())
-        super().__init__(val_data_loader=loader, decollate=False, **kwargs)
+        super().__init__(val_data_loader=range(len(dataset)), epoch_length=len(dataset), decollate=False, **kwargs)
+        self.dataset, self.problems = dataset, list[str]()
 
-    def _iteration(self, engine: SupervisedEvaluator, batchdata: Item) -> Item:
-        with self.mode(self.network):
-            self.state.output = {**batchdata, "pred": self.inferer(batchdata["image"][None], self.network)[0]}
-        self.fire_event(IterationEvents.MODEL_COMPLETED)
+    def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
+        self.problems = []
+        super().run(global_epoch)
+        if self.problems:
+            raise InputError("\n".join(self.problems))
+
+    def _iteration(self, engine: SupervisedEvaluator, batchdata: Any) -> Item:
+        try:
+            item = self.dataset[batchdata]
+            with self.mode(self.network):
+                self.state.output = {**item, "pred": self.inferer(item["image"][None], self.network)[0]}
+            self.state.batch = item
+            self.fire_event(IterationEvents.MODEL_COMPLETED)
+        except RuntimeError as wrapped:
+            if not (error := input_error_in(wrapped)):
+                raise
+            self.problems.append(str(error))
+            return {}
         return dict(self.state.output)
+
+
+def input_error_in(error: BaseException | None) -> InputError | None:
+    """MONAI wraps what a transform raises, once for each `Compose`."""
+    return error if error is None or isinstance(error, InputError) else input_error_in(error.__cause__)
 
 
 class ClassScores:
@@ -55,7 +77,8 @@ class ClassScores:
         }
 
     def _add(self, engine: Any) -> None:
-        self.scores.append(self.score(engine.state.output))
+        if engine.state.output:
+            self.scores.append(self.score(engine.state.output))
 
 
 class WholeLesion(ClassScores):
@@ -82,7 +105,7 @@ class BestThresholds(ClassScores):
         slices, labels = (torch.from_numpy(stacked(v, self.plane).copy()) for v in (subject.image[0], subject.label))
         scaled = slices[:, None] / self.threshnet.observe(slices[:, None])[1]
         tallies = torch.stack([tally(self.threshnet, s[0], label) for s, label in zip(scaled, labels, strict=True)])
-        masks = np.zeros((len(self.classes), *subject.label.shape), np.float32)
+        masks = np.zeros((len(self.classes), *subject.shape), np.float32)
         stacked(masks, self.plane)[:] = self.threshnet.threshold(scaled, best_actions(tallies))
         return {
             f"best_dice_{name}": overlap_scores(

@@ -4,14 +4,15 @@ import pytest
 from benchmarks.folds import folds_of
 from fedpipeline.federation.plan import make_plan
 from fedpipeline.federation.recipe import Recipe
-from fedpipeline.imaging.cohort import find_cohort, load_cohorts
+from fedpipeline.imaging.cohort import find_cohort
+from fedpipeline.imaging.inspection import require_sound
 from fedpipeline.reporting.metrics import overlap_scores
 from tests.phantoms import make_spes
 
 
 def all_subjects(out):
     task = Recipe(make_plan(out / "fold-1.yaml", {}, {}, out / "run").settings).task
-    return load_cohorts([find_cohort(out / "sites", task, validate=[])], task)
+    return require_sound({"site": find_cohort(out / "sites", task, validate=[])}, task)[1]
 
 
 @pytest.mark.parametrize(("nested", "classes"), [(False, ["penumbra", "core"]), (True, ["lesion"])])

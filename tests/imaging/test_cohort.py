@@ -7,7 +7,8 @@ import pytest
 
 from fedpipeline.errors import InputError
 from fedpipeline.imaging.cases import find_cases, find_scans
-from fedpipeline.imaging.cohort import find_cohort, load_cohorts, load_record
+from fedpipeline.imaging.cohort import find_cohort, load_record
+from fedpipeline.imaging.inspection import require_sound
 from fedpipeline.tasks import TISSUE
 from tests.phantoms import AFFINE, make_site, phantom, save
 
@@ -98,7 +99,7 @@ def test_one_scan_under_two_names_cannot_be_trained_and_validated_on(tmp_path):
     for kind in ("T1w", "seg"):
         shutil.copy(tmp_path / f"01/01_{kind}.nii.gz", tmp_path / f"copy_{kind}.nii.gz")
     with pytest.raises(InputError, match="is the same scan as"):
-        load_cohorts([find_cohort(tmp_path, TISSUE)], TISSUE)
+        require_sound({"site": find_cohort(tmp_path, TISSUE)}, TISSUE)
 
 
 def loaded(folder, label, affine=AFFINE, **options):

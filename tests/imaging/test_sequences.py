@@ -5,11 +5,14 @@ import nibabel as nib
 import numpy as np
 import pytest
 from scipy import ndimage
+from scipy.spatial.transform import Rotation
 
 from fedpipeline.errors import InputError
 from fedpipeline.imaging.cohort import find_cohort, load_record
 from fedpipeline.imaging.conform import conform, conform_label, restore
-from fedpipeline.imaging.volume import Volume
+from fedpipeline.imaging.motion import movement
+from fedpipeline.imaging.simulation import simulate_hospital
+from fedpipeline.imaging.volume import Volume, read_volume
 from fedpipeline.tasks import Task
 from tests.phantoms import STROKE_AFFINE, dice, make_spes, save, stroke_phantom
 
@@ -98,3 +101,34 @@ def test_patterns_pair_files_whose_names_only_start_alike(tmp_path, layout):
         [name.format(subject) for name in names.values()] for subject in ("M_1", "M_10", "M_1_2")
     ]
     assert load_record(records[0], task).truth.max() == 1
+
+
+def rigid(degrees, shift, centre):
+    turn = Rotation.from_euler("xyz", degrees, degrees=True).as_matrix()
+    return nib.affines.from_matvec(turn, centre - turn @ centre + shift)
+
+
+def assert_found(first, second):
+    """The head moves between the scans, and the scanner's grid stays."""
+    brain = first.voxels > 0
+    places = nib.affines.apply_affine(first.affine, np.argwhere(brain)[::50])
+    move = rigid([5, -3, 4], [4, -5, 3], places.mean(0))
+    to_source = np.linalg.inv(second.affine) @ np.linalg.inv(move) @ second.affine
+    moved = replace(second, voxels=ndimage.affine_transform(second.voxels, to_source, order=1))
+    error = nib.affines.apply_affine(movement(moved, first, brain) - move, places)
+    assert np.linalg.norm(error, axis=1).mean() < 1
+    task = replace(STROKE, channels={"dwi": None, "other": None})
+    still, undone = (conform([first, each], task)[0][1].ravel() for each in (second, moved))
+    assert np.corrcoef(still, undone)[0, 1] > 0.97
+    rimless = replace(second, voxels=second.voxels * ndimage.binary_erosion(brain))
+    assert movement(rimless, first, brain) is None
+
+
+def test_a_sequence_that_moved_is_aligned_and_one_that_did_not_is_left(tmp_path):
+    case = simulate_hospital("west", tmp_path, "stroke") / "west-01"
+    assert_found(*(read_volume(case / f"west-01_{name}.nii.gz") for name in ("dwi", "ttp")))
+
+
+def test_a_real_adc_that_moved_is_aligned(real_data):
+    adc, dwi = map(read_volume, sorted(real_data.glob("isles2022/sub-strokecase0001/*/dwi/*")))
+    assert_found(dwi, adc)

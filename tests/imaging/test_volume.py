@@ -1,6 +1,7 @@
 import nibabel as nib
 import numpy as np
 import pytest
+import SimpleITK
 from scipy.spatial.transform import Rotation
 
 from fedpipeline.errors import InputError
@@ -21,9 +22,7 @@ def test_each_format_keeps_voxels_and_an_oblique_affine(tmp_path, suffix):
 
 
 def test_itk_and_nibabel_agree_on_where_a_scan_lies(tmp_path):
-    import itk
-
-    itk.imwrite(itk.imread(save(tmp_path / "scan.nii", IMAGE, OBLIQUE)), tmp_path / "scan.mha")
+    SimpleITK.WriteImage(SimpleITK.ReadImage(save(tmp_path / "scan.nii", IMAGE, OBLIQUE)), tmp_path / "scan.mha")
     np.testing.assert_allclose(read_volume(tmp_path / "scan.mha").affine, OBLIQUE, atol=1e-4)
 
 

@@ -25,7 +25,7 @@ def test_segment_imports_neither_torch_nor_monai_and_turns_telemetry_off(brain, 
     done = subprocess.run(command, capture_output=True, text=True, check=True, env={"HOME": str(tmp_path)})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "onnxruntime" in imported
-    assert not imported & {"torch", "monai", "itk"}
+    assert not imported & {"torch", "monai", "SimpleITK", "pydicom.dataset", "scipy.ndimage"}
     assert [path.name for path in tmp_path.iterdir()] == ["m.nii"]  # telemetry stores a device identifier
 
 
@@ -57,6 +57,11 @@ def test_a_batch_survives_a_bad_case_and_lists_volumes_as_text(brain, tmp_path, 
     assert volumes == pytest.approx(np.array(counts) * 1.1 * 1.6 * 1.1 / 1000, abs=0.01)
 
 
+def test_every_real_t1_passes_its_check(real_data, tmp_path):
+    results = fedpipeline.segment([real_data / "ibsr18", real_data / "oasis"], tmp_path)
+    assert [result.problem for result in results] == [None] * 18
+
+
 def test_a_mask_never_replaces_a_scan(brain, tmp_path, cli):
     scan = shutil.copy(brain, tmp_path / "scan.nii.gz")
     assert cli("segment", scan, "--out", scan).returncode == 2
@@ -78,7 +83,7 @@ def test_a_brain_of_half_size_is_written_but_fails_its_check(brain, tmp_path, cl
     done = cli("segment", scan, "--out", tmp_path)
     assert done.returncode == 1
     assert (tmp_path / "half_dseg.nii.gz").exists()
-    assert "check the voxel size" in table(tmp_path)["half"]["quality"]
+    assert "Check the voxel size" in table(tmp_path)["half"]["quality"]
 
 
 def test_the_shipped_weights_reach_their_targets_on_real_scans(real_data, tmp_path):
@@ -88,10 +93,3 @@ def test_the_shipped_weights_reach_their_targets_on_real_scans(real_data, tmp_pa
     assert (np.array([scores["dice"] for scores in mean.values()]) >= [0.90, 0.935, 0.93]).all()
     fedpipeline.segment(cases, tmp_path, model=shipped_bundle("threshnet"))
     assert fedpipeline.evaluate(tmp_path, real_data / "ibsr18").mean["white matter"]["dice"] >= 0.85
-
-
-def test_no_real_scan_that_is_not_a_stripped_t1_passes(real_data, tmp_path):
-    sources = [*(real_data / "odd").glob("*.nii.gz"), *(real_data / "isles2022").glob("sub*/*/dwi/*.nii.gz")]
-    scans = [shutil.copy(source, tmp_path / f"{number}.nii.gz") for number, source in enumerate(sources)]
-    results = fedpipeline.segment(scans, tmp_path / "masks")
-    assert [source.name for source, result in zip(sources, results, strict=True) if not result.problem] == []

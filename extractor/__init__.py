@@ -1,0 +1,1 @@
+"""The recipe of the brain extractor's weights. The package uses only the ONNX file that it writes."""

@@ -1,0 +1,51 @@
+"""Cropping and resizing volumes along their own axes."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+Box = tuple[slice, ...]
+
+
+def bounding_box(mask: np.ndarray, margin: int = 0) -> Box:
+    box = []
+    for axis in range(3):
+        areas = np.count_nonzero(mask, axis=tuple({0, 1, 2} - {axis}))
+        filled = np.flatnonzero(areas > areas.max() / 1000)  # stray voxels must not widen the box
+        box.append(slice(max(int(filled[0]) - margin, 0), min(int(filled[-1]) + 1 + margin, len(areas))))
+    return tuple(box)
+
+
+def sides(box: Box) -> np.ndarray:
+    return np.array([side.stop - side.start for side in box])
+
+
+def most_likely(scores: Iterable[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    """The index of the highest score at each voxel of `shape`. It resamples a few rows at a time, to spare memory."""
+    scores, winner = list(scores), np.zeros(shape, np.uint8)
+    for rows in (slice(start, start + 32) for start in range(0, shape[0], 32)):
+        best = np.zeros(winner[rows].shape, np.float32)
+        for index, score in enumerate(scores):
+            resampled = resample(score, shape, rows)
+            np.putmask(winner[rows], resampled > best, index)
+            np.maximum(best, resampled, out=best)
+    return winner
+
+
+def resample(voxels: np.ndarray, shape: tuple[int, ...], rows: slice = slice(None)) -> np.ndarray:
+    """Interpolate linearly along an axis that grows, and average along one that shrinks.
+
+    One matrix product per axis does both. `scipy.ndimage.zoom` aliases when it shrinks.
+    It returns only `rows` of the first axis.
+    """
+    for axis, (old, new) in enumerate(zip(voxels.shape, shape, strict=True)):
+        wanted = rows if axis == 0 else slice(None)
+        if old == new:
+            voxels = voxels[wanted]
+        else:
+            centres = (np.arange(new)[wanted, None] + 0.5) * old / new
+            reach, starts = max(old / new, 1) / 2, np.arange(old)
+            overlap = (np.minimum(centres + reach, starts + 1) - np.maximum(centres - reach, starts)).clip(0)
+            weights = (overlap / overlap.sum(1, keepdims=True)).astype(np.float32)
+            voxels = np.moveaxis(np.tensordot(weights, voxels, (1, axis)), 0, axis)
+    return voxels

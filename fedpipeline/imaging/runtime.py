@@ -1,0 +1,13 @@
+"""ONNX Runtime, set up once for the brain extractor and the models."""
+
+from pathlib import Path
+
+import onnxruntime
+
+
+def session(path: Path, *, gpu: bool = False) -> onnxruntime.InferenceSession:
+    """It runs on one thread: callers run slices or sites side by side instead, each within one core's cache."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    cuda = [name for name in onnxruntime.get_available_providers() if gpu and name == "CUDAExecutionProvider"]
+    return onnxruntime.InferenceSession(path, options, [*cuda, "CPUExecutionProvider"])

@@ -1,0 +1,49 @@
+"""Keeping arrays out of memory, so that a site's size is bounded by its disk."""
+
+import tempfile
+from dataclasses import dataclass
+from threading import Lock
+from typing import IO
+from weakref import WeakSet, finalize
+
+import numpy as np
+
+FILE_BYTES = 2**29  # arrays share files of about this size, since a process may open only so many
+
+
+class _Scratch:
+    """A file without a name: nobody else can open it, and it is gone with its last array, or after a crash."""
+
+    def __init__(self) -> None:
+        self.file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        self.size = 0
+        finalize(self, self.file.close)
+
+
+@dataclass(frozen=True, eq=False)
+class Spilled:
+    scratch: _Scratch
+    offset: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    def view(self) -> np.ndarray:
+        """Only the parts that are read take up memory, and only while the view is held."""
+        if not all(self.shape):
+            return np.empty(self.shape, self.dtype)
+        with _lock:  # mapping moves the file's position
+            return np.asarray(np.memmap(self.scratch.file, self.dtype, "c", self.offset, self.shape))
+
+
+_lock, _open = Lock(), WeakSet[_Scratch]()
+
+
+def spill(array: np.ndarray) -> Spilled:
+    with _lock:
+        scratch = next((each for each in _open if each.size < FILE_BYTES), None) or _Scratch()
+        _open.add(scratch)
+        offset = scratch.size + -scratch.size % 64
+        scratch.file.seek(offset)
+        scratch.size = offset + scratch.file.write(array.tobytes())
+        scratch.file.flush()
+    return Spilled(scratch, offset, array.dtype, array.shape)

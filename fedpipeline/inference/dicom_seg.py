@@ -1,0 +1,89 @@
+"""A mask as a DICOM Segmentation that refers to its source series."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import highdicom
+import numpy as np
+import pydicom
+from pydicom.sr.codedict import codes
+
+from fedpipeline import __version__
+from fedpipeline.errors import InputError
+from fedpipeline.imaging.overlay import COLOURS
+from fedpipeline.imaging.volume import Volume
+from fedpipeline.storage import atomically
+from fedpipeline.tasks import Task, title
+
+MAKER = "fedpipeline"
+SERIES_NUMBER = 9000
+# The standard wants these present, if empty. Anonymisers remove them.
+MAY_BE_EMPTY = (
+    "PatientID PatientName PatientBirthDate PatientSex AccessionNumber StudyID StudyDate StudyTime "
+    "ReferringPhysicianName SliceThickness"
+)
+TISSUE_CODES = {"csf": codes.SCT.CerebrospinalFluid, "gm": codes.SCT.GrayMatter, "wm": codes.SCT.WhiteMatter}
+
+
+def write_seg(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
+    """One binary segment for each class. Like any DICOM object of a study, it names the patient."""
+    assert scan.series
+    if path.exists() and pydicom.dcmread(path, stop_before_pixels=True, force=True).get("Manufacturer") != MAKER:
+        raise InputError(f"{path} is not an earlier segmentation, and would be lost. Write to another place.")
+    with warnings.catch_warnings(action="ignore"):  # of the source's own departures from the standard
+        sources = {file: _header(file, scan) for file in scan.series.paths}
+        counts = [int(header.get("NumberOfFrames") or 1) for header in sources.values()]
+        starts = dict(zip(sources, np.cumsum([0, *counts[:-1]]).tolist(), strict=True))
+        numbers = np.zeros(256, np.uint8)
+        numbers[task.mask_values] = range(len(task.mask_values))
+        frames = np.zeros((sum(counts), *mask.shape[1::-1]), np.uint8)
+        for place, frame in enumerate(scan.series.frames):
+            frames[starts[frame.path] + frame.number] = numbers[mask[:, :, place].T]
+        try:
+            seg = highdicom.seg.Segmentation(
+                source_images=list(sources.values()),
+                pixel_array=frames,
+                segmentation_type="BINARY",
+                segment_descriptions=[_segment(number, name, task) for number, name in enumerate(task.classes, 1)],
+                series_instance_uid=highdicom.UID(),
+                series_number=SERIES_NUMBER,
+                sop_instance_uid=highdicom.UID(),
+                instance_number=1,
+                manufacturer=MAKER,
+                manufacturer_model_name=MAKER,
+                software_versions=__version__,
+                device_serial_number="none",
+                series_description=f"{task.name} segmentation, research only",
+            )
+        except (ValueError, AttributeError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{scan} lacks what a DICOM SEG must refer to ({error}). Export it again, or convert it to NIfTI."
+            ) from error
+        with atomically(path) as draft:
+            seg.save_as(draft)
+
+
+def _header(path: Path, scan: Volume) -> Any:
+    header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+    for keyword in MAY_BE_EMPTY.split():
+        header.setdefault(keyword, None)
+    header.SliceThickness = header.SliceThickness or round(scan.spacing[2], 4)
+    header.setdefault("FrameOfReferenceUID", header.get("SeriesInstanceUID"))
+    return header
+
+
+def _segment(number: int, name: str, task: Task) -> highdicom.seg.SegmentDescription:
+    tissue = task.name == "tissue"
+    return highdicom.seg.SegmentDescription(
+        segment_number=number,
+        segment_label=title(name),
+        segmented_property_category=codes.SCT.Tissue if tissue else codes.SCT.MorphologicallyAbnormalStructure,
+        segmented_property_type=TISSUE_CODES[name] if tissue else codes.SCT.Lesion,
+        anatomic_regions=[codes.SCT.BrainVentricle if name == "csf" else codes.SCT.Brain],
+        algorithm_type="AUTOMATIC",
+        algorithm_identification=highdicom.AlgorithmIdentificationSequence(
+            MAKER, codes.DCM.ArtificialIntelligence, __version__
+        ),
+        display_color=highdicom.color.CIELabColor.from_rgb(*COLOURS[(task.values[name] - 1) % len(COLOURS)]),
+    )

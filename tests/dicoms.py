@@ -1,0 +1,93 @@
+"""DICOM series of known voxels, as scanners and archives store them."""
+
+import numpy as np
+import pydicom
+from pydicom import uid
+from pydicom.dataset import Dataset, FileMetaDataset
+
+MARKER = "Marker^Zyzzyva"
+
+
+def item(**values):
+    dataset = Dataset()
+    dataset.update(values)
+    return dataset
+
+
+def header(voxels, sop_class, number, **tags):
+    dataset = item(
+        SOPClassUID=sop_class,
+        SOPInstanceUID=uid.generate_uid(),
+        PatientName=MARKER,
+        PatientID="Zyzzyva",
+        StudyInstanceUID="1.2.3",
+        SeriesInstanceUID=f"1.2.3.{number}",
+        FrameOfReferenceUID="1.2.4",
+        SeriesNumber=number,
+        SeriesDescription="t1_mprage Zyzzyva",
+        Modality="MR",
+        ImageType=["ORIGINAL", "PRIMARY"],
+        Columns=voxels.shape[0],
+        Rows=voxels.shape[1],
+        SamplesPerPixel=1,
+        PhotometricInterpretation="MONOCHROME2",
+        BitsAllocated=16,
+        BitsStored=16,
+        HighBit=15,
+        PixelRepresentation=0,
+    )
+    dataset.update(tags)
+    dataset.file_meta = FileMetaDataset()
+    dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+    return dataset
+
+
+def geometry(affine, index):
+    lps = np.diag([-1, -1, 1, 1]) @ affine
+    spacing = np.linalg.norm(lps[:3, :3], axis=0)
+    return (
+        {"PixelSpacing": spacing[1::-1].round(6).tolist(), "SliceThickness": round(spacing[2], 6)},
+        {"ImageOrientationPatient": (lps[:3, :2] / spacing[:2]).T.ravel().round(6).tolist()},
+        {"ImagePositionPatient": (lps @ [0, 0, index, 1])[:3].round(4).tolist()},
+    )
+
+
+def pixels(plane):
+    return np.ascontiguousarray(plane.T).astype("<u2").tobytes()
+
+
+def save_series(folder, voxels, affine, number=1, *, name="{}.dcm", syntax=None, **tags):
+    """A file for each slice, with names in a shuffled order. Returns the files in the slices' order."""
+    paths = []
+    for index, shuffled in enumerate(np.random.default_rng(number).permutation(voxels.shape[2])):
+        measures, orientation, position = geometry(affine, index)
+        slope = 1 / (1 + index % 2)
+        dataset = header(voxels, uid.MRImageStorage, number, **measures, **orientation, **position, **tags)
+        dataset.update({"RescaleSlope": slope, "RescaleIntercept": 0, "PixelData": pixels(voxels[..., index] / slope)})
+        if syntax:
+            dataset.compress(syntax)
+        paths.append(path := folder / name.format(f"{number}x{shuffled}", shuffled % 3))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        pydicom.dcmwrite(path, dataset, enforce_file_format=True)
+    return paths
+
+
+def save_enhanced(folder, voxels, affine):
+    """One file whose frames are in a shuffled order, each with a slope of its own."""
+    order = np.random.default_rng(0).permutation(voxels.shape[2]).tolist()
+    measures, orientation, _ = geometry(affine, 0)
+    dataset = header(voxels, uid.EnhancedMRImageStorage, 1, NumberOfFrames=len(order))
+    dataset.SharedFunctionalGroupsSequence = [
+        item(PixelMeasuresSequence=[item(**measures)], PlaneOrientationSequence=[item(**orientation)])
+    ]
+    dataset.PerFrameFunctionalGroupsSequence = [
+        item(
+            PlanePositionSequence=[item(**geometry(affine, index)[2])],
+            PixelValueTransformationSequence=[item(RescaleSlope=1 / (2 + 2 * (index % 2)), RescaleIntercept=0)],
+        )
+        for index in order
+    ]
+    dataset.PixelData = b"".join(pixels(voxels[..., index] * (2 + 2 * (index % 2))) for index in order)
+    folder.mkdir(parents=True, exist_ok=True)
+    pydicom.dcmwrite(folder / "IM_0001", dataset, enforce_file_format=True)
+    return [folder / "IM_0001"]

@@ -1,0 +1,69 @@
+import csv
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import monai.bundle
+import nibabel as nib
+import numpy as np
+import pytest
+from PIL import Image
+
+import fedpipeline
+from fedpipeline.machine import shipped_bundle
+from tests.phantoms import phantom, save, voxels_of
+
+
+def test_a_rerun_skips_what_is_done_and_keeps_corrections(brain, tmp_path, cli):
+    scan, out = shutil.copy(brain, tmp_path / "01.nii.gz"), tmp_path / "out"
+    [first] = fedpipeline.segment(scan, out)
+    written = first.mask.stat().st_mtime_ns
+    assert "(done before)" in cli("segment", scan, "--out", out).stdout
+    assert first.mask.stat().st_mtime_ns == written
+
+    save(scan, voxels_of(brain)[::-1], nib.load(brain).affine)
+    [changed] = fedpipeline.segment(scan, out)
+    assert (changed.skipped, changed.mask) == (False, first.mask)
+
+    mask = nib.load(first.mask)
+    nib.Nifti1Image(voxels_of(first.mask).clip(0, 2), mask.affine, mask.header).to_filename(first.mask)
+    corrected = first.mask.read_bytes()
+    assert fedpipeline.segment(scan, out)[0].volumes["wm"] == 0
+    assert "was edited" in fedpipeline.segment(scan, out, model=shipped_bundle("threshnet"))[0].problem
+    assert first.mask.read_bytes() == corrected
+
+
+def test_scans_of_one_name_keep_their_own_masks_over_separate_calls(tmp_path):
+    scans = [save(tmp_path / f"{seed}/01.nii", phantom(seed)[0]) for seed in (1, 2)]
+    names = [fedpipeline.segment(scan, tmp_path / "out")[0].mask.name for scan in (*scans, *scans)]
+    assert names == ["01_dseg.nii.gz", "01-2_dseg.nii.gz"] * 2
+
+
+def test_calls_side_by_side_lose_no_row(tmp_path):
+    scans = [save(tmp_path / f"{seed}.nii", phantom(seed)[0]) for seed in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda scan: fedpipeline.segment(scan, tmp_path / "out"), scans))
+    with (tmp_path / "out/volumes.csv").open() as file:
+        assert sorted(row["case"] for row in csv.DictReader(file)) == list("012345")
+
+
+def test_probabilities_and_an_overlay_come_on_request_and_are_not_taken_for_scans(brain, tmp_path):
+    shutil.copy(brain, tmp_path / "01.nii.gz")
+    fedpipeline.segment(tmp_path, tmp_path)
+    [result] = fedpipeline.segment(tmp_path, tmp_path, overlay=True, probabilities=True)
+    maps = np.stack([voxels_of(tmp_path / f"01_label-{name}_probseg.nii.gz") for name in ("csf", "gm", "wm")])
+    assert (np.argmax([1 - maps.sum(0), *maps], 0) != voxels_of(result.mask)).mean() < 1e-4
+    assert np.ptp(np.asarray(Image.open(tmp_path / "01_dseg.png")), axis=2).max() > 50  # in colour
+    assert [each.skipped for each in fedpipeline.segment(tmp_path, tmp_path, probabilities=True)] == [True]
+
+
+@pytest.mark.filterwarnings("ignore:(parsing config_file|executing the bundle config)")
+def test_a_bundle_finishes_its_batch_and_then_names_each_failure(tmp_path):
+    save(tmp_path / "in/b.nii", phantom()[0])
+    (tmp_path / "in/a.nii").write_text("not an image")
+    config = str(shipped_bundle("refiner") / "configs/inference.json")
+    with pytest.raises(RuntimeError) as failure:
+        monai.bundle.run(config_file=config, dataset_dir=tmp_path / "in", output_dir=tmp_path)
+    unreadable, too_small = str(failure.value.__cause__).splitlines()
+    assert "a.nii cannot be read" in unreadable
+    assert "failed its quality check" in too_small
+    assert (tmp_path / "b_dseg.nii.gz").exists()
