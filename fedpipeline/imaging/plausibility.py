@@ -8,6 +8,7 @@ BRAIN_ML = (700, 2400)  # from a child's brain to a large adult's with a rim of 
 LEAST_SMOOTHNESS = 0.3
 LEAST_CONTRAST = 1.045
 LEAST_WHITE = 0.7  # in conformed intensity
+MOST_EVEN = 0.85  # of white matter: the darkest tenth of the core, which on a T1 is ventricles and sulci
 DARK = 0.4  # of white matter: CSF
 
 
@@ -24,17 +25,21 @@ def size_doubt(ml: float) -> str | None:
 
 
 def contrast_doubt(t1: np.ndarray) -> str | None:
-    if smoothness(t1) < LEAST_SMOOTHNESS:
+    if _smoothness(t1) < LEAST_SMOOTHNESS:
         return "it shows noise, not anatomy. Check that it is a T1."
-    outer, deep = layer_levels(t1)
-    if deep < LEAST_WHITE:
+    outer, deep, core = _layers(t1)
+    if not (outer.size and core.size):
+        return "it is too thin to be a whole brain."
+    if (white := np.percentile(deep, 75)) < LEAST_WHITE:
         return "what lies under the cortex is dark, as on a T2 or an ADC map but not on a T1. Check the sequence."
-    if deep / outer < LEAST_CONTRAST:
+    if np.percentile(core, 10) > MOST_EVEN * np.percentile(core, 75):
+        return "the brain is of one even grey, as on a CT but not on a T1. Check the modality."
+    if white < LEAST_CONTRAST * np.percentile(outer, 75):
         return "what lies under the cortex is no brighter than the cortex, as it would be on a T1. Check the sequence."
     return None
 
 
-def smoothness(t1: np.ndarray) -> float:
+def _smoothness(t1: np.ndarray) -> float:
     """The correlation between voxels of the brain that lie two apart, along the axis where it is least."""
     correlations = []
     for axis in range(3):
@@ -45,13 +50,13 @@ def smoothness(t1: np.ndarray) -> float:
     return float(np.nan_to_num(correlations).min())
 
 
-def layer_levels(t1: np.ndarray) -> tuple[float, float]:
-    """The upper quartiles of the tissue 3 to 9 voxels deep, mostly grey, and of all 12 to 24 deep, mostly white."""
+def _layers(t1: np.ndarray) -> list[np.ndarray]:
+    """The tissue 3 to 9 voxels deep, mostly grey; all that is 12 to 24 deep, mostly white; and the core under that."""
     coarse = t1[::3, ::3, ::3]
     inside, depth = coarse > 0, np.zeros(coarse.shape, int)
     for _ in range(9):  # peel it; importing SciPy would take longer
         depth += inside
         padded = np.pad(inside, 1)
         inside = np.all([np.roll(padded, step, axis) for axis in range(3) for step in (-1, 0, 1)], 0)[1:-1, 1:-1, 1:-1]
-    outer, deep = coarse[(depth >= 2) & (depth <= 3) & (coarse > DARK)], coarse[(depth >= 5) & (depth <= 8)]
-    return (float(np.percentile(outer, 75)), float(np.percentile(deep, 75))) if deep.size and outer.size else (1, 0)
+    layers = (depth >= 2) & (depth <= 3) & (coarse > DARK), (depth >= 5) & (depth <= 8), depth > 8
+    return [coarse[layer] for layer in layers]

@@ -69,6 +69,16 @@ def test_a_moved_bundle_uses_its_own_weights(run, federation_file, tmp_path):
     assert (voxels_of(tmp_path / "01_dseg.nii.gz") != voxels_of(tmp_path / "fast.nii")).sum() < 5
 
 
+def test_a_bundle_stored_by_release_0_1_still_runs(brain, tmp_path):
+    old = shutil.copytree(shipped_bundle("refiner"), tmp_path / "refiner")
+    config = json.loads((file := old / "configs/inference.json").read_text())
+    del config["scale_floor"], config["task"]["scale_floor"]
+    file.write_text(json.dumps(config))
+    monai.bundle.run(config_file=str(file), dataset_dir=brain, output_dir=tmp_path)
+    [fast] = fedpipeline.segment(brain, tmp_path / "fast.nii", model=old)
+    assert (voxels_of(tmp_path / "west-01_dseg.nii.gz") != voxels_of(fast.mask)).mean() < 1e-4
+
+
 def test_the_stroke_bundle_trains_on_demo_data_and_then_infers_and_evaluates(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shipped, trained = shipped_bundle("sumnet_fantom"), tmp_path / "runs/sumnet_fantom/bundles/sumnet_fantom"

@@ -139,7 +139,9 @@ def test_no_real_scan_that_is_not_a_t1_passes(real_data, tmp_path):
         *(real_data / "isles2022").glob("sub*/*/dwi/*.nii.gz"),
     ]
     scans = [shutil.copy(source, tmp_path / f"{number}.nii.gz") for number, source in enumerate(sources)]
+    ct = nib.load(sources[0])  # the template is larger than a real head
+    scans.append(save(tmp_path / "small.nii", np.asarray(ct.dataobj), ct.affine @ np.diag([0.85, 0.85, 0.85, 1])))
     results = fedpipeline.segment(scans, tmp_path / "masks")
-    assert [source.name for source, result in zip(sources, results, strict=True) if not result.problem] == []
+    assert [result.case for result in results if not result.problem] == []
     assert (results[1].mask, "× 105 mm, which is too small" in results[1].problem) == (None, True)
     assert read_volume(results[0].mask).voxels.shape == nib.load(sources[0]).shape  # written, though it failed
