@@ -8,10 +8,13 @@ if TYPE_CHECKING:
     from fedpipeline.federation.checking import check
     from fedpipeline.federation.runner import run_federation
     from fedpipeline.inference.segmentation import segment
+    from fedpipeline.remote.joining import join
+    from fedpipeline.remote.provisioning import provision
+    from fedpipeline.remote.server import serve
     from fedpipeline.reporting.evaluation import evaluate
 
 __version__ = "0.2.0"
-__all__ = ["check", "evaluate", "run_federation", "segment"]
+__all__ = ["check", "evaluate", "join", "provision", "run_federation", "segment", "serve"]
 
 # ONNX Runtime reports to its maker unless this is set before it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -19,8 +22,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 _HOMES = {
     "check": "federation.checking",
     "evaluate": "reporting.evaluation",
+    "join": "remote.joining",
+    "provision": "remote.provisioning",
     "run_federation": "federation.runner",
     "segment": "inference.segmentation",
+    "serve": "remote.server",
 }
 
 

@@ -30,6 +30,20 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8", newline="")
 
 
+def write_private(path: Path, content: bytes) -> None:
+    """Write a file that only its owner can read, in a folder that only its owner can enter."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with atomically(path) as draft:
+        draft.touch(0o600)
+        draft.write_bytes(content)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Clear away what a killed process was writing."""
+    for draft in folder.rglob(f".{'[0-9a-f]' * 8}.*"):
+        draft.unlink()
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Wait until no other process holds the folder. It leaves no file, and does nothing where folders have no locks."""

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help=fedpipeline.__doc__, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 Threads = Annotated[int | None, Option(help="CPU cores to use.", show_default="all")]
+RunOut = Annotated[Path | None, Option(help="The run folder.", show_default="a new one under runs/")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that --out holds.")]
 
 
 @app.command("run-federation")
@@ -32,8 +34,8 @@ def run_federation(
     seed: Annotated[int | None, Option(help="The same seed gives the same weights.", show_default="0")] = None,
     threads: Threads = None,
     compare: Annotated[bool, Option("--compare", help="Also train each site alone, and all data pooled.")] = False,
-    out: Annotated[Path | None, Option(help="The run folder.", show_default="a new one under runs/")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run that --out holds.")] = False,
+    out: RunOut = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Train across sites, or resume an unfinished run. With no sites, run a demo on simulated scans."""
     from fedpipeline.cli.display import progress_display, show_run
@@ -124,6 +126,57 @@ def check(
     else:
         show_check(result)
     raise typer.Exit(bool(result.problems))
+
+
+@app.command()
+def provision(
+    file: Annotated[Path, Argument(help="A federation file.")],
+    host: Annotated[str, Option(help="The name or IPv4 address under which the sites reach the server.")],
+    out: Annotated[Path, Option(help="A folder for the kits. Use it again to add a site.")],
+    port: Annotated[int, Option(help="The server's TCP port.")] = 8002,
+) -> None:
+    """Make a kit for the server and for each site. No data are needed."""
+    print(*fedpipeline.provision(file, host=host, port=port, out=out), sep="\n")
+    print(f"Give each party its own kit, by a safe way. Keep {out} to add sites later.", file=sys.stderr)
+
+
+@app.command()
+def serve(
+    kit: Annotated[Path, Argument(help="The server's kit.")],
+    out: RunOut = None,
+    listen: Annotated[str | None, Option(help="The address to listen on.", show_default="by the kit's host")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Run a federation across a network, or resume an unfinished one."""
+    from fedpipeline.cli.display import progress_display, show_run
+
+    with progress_display() as progress:
+        run = fedpipeline.serve(kit, out=out, listen=listen, overwrite=overwrite, progress=progress)
+    show_run(run.metrics, run.path)
+
+
+@app.command()
+def join(
+    kit: Annotated[Path, Argument(help="This site's kit.")],
+    data: Annotated[Path | None, Option(help="This site's folder of cases.", show_default="the kit's path")] = None,
+    out: RunOut = None,
+    threads: Threads = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what would leave the site, and send nothing.")] = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train with a federation's server. The scans stay here."""
+    from fedpipeline.cli.display import progress_display, show_rehearsal, show_run
+
+    if dry_run:
+        from fedpipeline.remote.joining import rehearse
+
+        with progress_display() as progress:
+            messages = rehearse(kit, data=data, progress=progress)
+        show_rehearsal(messages)
+        return
+    with progress_display() as progress:
+        run = fedpipeline.join(kit, data=data, out=out, threads=threads, overwrite=overwrite, progress=progress)
+    show_run(run.metrics, run.path)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Progress on stderr, and tables on stdout. Users' names are never read as markup."""
 
+import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -77,7 +78,14 @@ def progress_display() -> Iterator[Progress]:
 
 def show_run(metrics: Mapping[str, Any], path: Path) -> None:
     _show_table(*closing_table(metrics))
-    print(f"The run is in {path}. Pass it to `fedpipeline segment` as --model.")
+    print(f"The run is in {path}." + " Pass it to `fedpipeline segment` as --model." * (path / "bundles").is_dir())
+
+
+def show_rehearsal(messages: Sequence[Mapping[str, Any]]) -> None:
+    occasions = ("on joining", "while waiting", "after each round", "after each validation")
+    for occasion, message in zip(occasions, messages, strict=True):
+        print(f"This would be sent {occasion}:", json.dumps(message, indent=2), "", sep="\n")
+    print("If the site fails, it sends only that it failed. Nothing was sent now.")
 
 
 def show_evaluation(evaluation: "Evaluation") -> None:

@@ -30,7 +30,7 @@ class Plan:
         return Recipe(self.settings)
 
     def cohorts(self) -> dict[str, Cohort]:
-        return self.found or _cohorts(self.settings)
+        return self.found or cohorts_of(self.settings)
 
 
 def make_plan(file: Path | None, sites: Mapping[str, Path], arguments: Mapping[str, Any], out: Path | None) -> Plan:
@@ -48,7 +48,8 @@ def make_plan(file: Path | None, sites: Mapping[str, Path], arguments: Mapping[s
         )
     else:
         settings = checked(_with_sites(content, sites, source), source)
-        settings = _with_splits(settings, found := _cohorts(settings))
+        settings.require_enough_sites()
+        settings = with_splits(settings, found := cohorts_of(settings))
         folders = [out] if out else numbered(Path("runs", settings.task))
         plans = (Plan(settings, RunFolder(f), demo, found) for f in folders)
     return next(plan for plan in plans if out or not plan.folder.obstacle(plan.settings))
@@ -75,15 +76,16 @@ def _demo_sites(run: Path, task: str | None) -> dict[str, Any]:
     }
 
 
-def _cohorts(settings: Settings) -> dict[str, Cohort]:
-    task = Recipe(settings).task
-    return {
-        name: find_cohort(site.path, task, train=site.train, validate=site.validation, values=site.labels)
-        for name, site in settings.sites.items()
-    }
+def cohorts_of(settings: Settings) -> dict[str, Cohort]:
+    task, cohorts = Recipe(settings).task, {}
+    for name, site in settings.sites.items():
+        if site.path is None:
+            raise UsageError(f"`sites.{name}.path` is missing. Give the site's folder.")
+        cohorts[name] = find_cohort(site.path, task, train=site.train, validate=site.validation, values=site.labels)
+    return cohorts
 
 
-def _with_splits(settings: Settings, cohorts: Mapping[str, Cohort]) -> Settings:
+def with_splits(settings: Settings, cohorts: Mapping[str, Cohort]) -> Settings:
     """Name every subject, so that the stored settings say exactly what was trained on."""
     sites = {
         name: settings.sites[name].model_copy(

@@ -6,8 +6,8 @@ from pathlib import Path
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.federation.matched import FedMA, MatchedAverage
 from fedpipeline.federation.messages import Models
-from fedpipeline.federation.settings import Settings
-from fedpipeline.federation.strategies import FedAvg, State, Strategy
+from fedpipeline.federation.settings import ROBUST, Settings
+from fedpipeline.federation.strategies import FedAvg, State, Strategy, TrimmedMean
 from fedpipeline.networks import SUMNet
 from fedpipeline.networks.discriminators import Discriminators
 from fedpipeline.tasks import BUNDLES
@@ -19,8 +19,10 @@ BUNDLE_KEYS = ("steps", "planes", "channels", "label", "classes", "discriminator
 
 
 class Recipe:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    """`apart` tells a server, whose settings hold no paths, that some site starts from a model of its own."""
+
+    def __init__(self, settings: Settings, *, apart: bool = False) -> None:
+        self.settings, self.apart = settings, apart or any(site.start_from for site in settings.sites.values())
         chosen = {key: value for key in BUNDLE_KEYS if (value := getattr(settings, key)) is not None}
         chosen |= {
             "rule": settings.rule,
@@ -35,6 +37,8 @@ class Recipe:
         settings = self.settings
         if settings.strategy in ("fedavg", "fedprox"):
             return FedAvg(weighted=settings.weighted, proximal=settings.proximal or 0)
+        if settings.strategy in ROBUST:
+            return TrimmedMean(trim=settings.trim or 0.5)
         network = self.final.network()
         assert isinstance(network, SUMNet)
         if settings.strategy == "fedma" and settings.rounds < len(network.layers):
@@ -46,7 +50,7 @@ class Recipe:
             bundle=self.final_name,
             layers=network.layers,
             groups=network.groups,
-            apart=any(site.start_from for site in settings.sites.values()),
+            apart=self.apart,
             grow=settings.matching == "growing",
         )
 

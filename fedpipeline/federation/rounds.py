@@ -1,12 +1,13 @@
 """The round loop. It knows sites only through a transport, and weights only through a strategy."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from fedpipeline.errors import RunError
-from fedpipeline.federation.messages import Reply, Scores, Transport, size_in_bytes
+from fedpipeline.federation.messages import Reply, Request, Scores, Transport, size_in_bytes
 from fedpipeline.federation.strategies import State, Strategy
 
 RoundRecord = dict[str, Any]
@@ -71,7 +72,11 @@ class Rounds:
         updates = {}
         for site, request in requests.items():
             reply = replies[site]
-            if why := reply if isinstance(reply, str) else self.strategy.objection(request, reply):
+            if (
+                why := reply
+                if isinstance(reply, str)
+                else self.strategy.objection(request, reply) or _lacks_loss(request, reply)
+            ):
                 absent[site] = why
                 del present[site]
                 continue
@@ -99,9 +104,13 @@ class Rounds:
         return min(losses[-self.patience :]) > (1 - LEAST_FALL) * min(losses[: -self.patience])
 
 
+def _lacks_loss(request: Request, reply: Reply) -> str | None:
+    losses = [each.get("loss", math.nan) if name in request.models else math.nan for name, each in reply.scores.items()]
+    return None if request.action != "train" or (losses and math.isfinite(sum(losses))) else "its loss is not finite"
+
+
 def training_loss(record: RoundRecord) -> float:
     """The loss of the last model to train, which gives the final mask, weighted by samples over sites."""
-    sites = record["sites"].values()
-    last = list(next(iter(sites))["training"])[-1]
-    total = sum(site["samples"][last] for site in sites)
-    return float(sum(site["training"][last]["loss"] * site["samples"][last] for site in sites) / total)
+    last = [(site, list(site["training"])[-1]) for site in record["sites"].values() if "training" in site]
+    total = sum(site["samples"][name] for site, name in last)
+    return float(sum(site["training"][name]["loss"] * site["samples"][name] for site, name in last) / total)

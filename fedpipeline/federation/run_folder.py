@@ -2,12 +2,12 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from filelock import FileLock, Timeout
 
@@ -17,18 +17,18 @@ from fedpipeline.federation.rounds import RoundRecord
 from fedpipeline.federation.settings import Settings, checked
 from fedpipeline.federation.settings_file import read_file
 from fedpipeline.federation.strategies import State
-from fedpipeline.storage import write_text
+from fedpipeline.storage import remove_drafts, write_text
 from fedpipeline.training.weights import read_tensors, write_tensors
 
 FORMAT = 1
 LIBRARIES = ("monai", "torch", "pytorch-ignite", "numpy", "nibabel", "onnxruntime")
-# A resumed run may wait longer for its sites, or for fewer of them.
-MAY_CHANGE = {"versions", "deadline", "quorum"}
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    # A resumed run may wait longer for its sites, or for fewer of them.
+    may_change: ClassVar[Set[str]] = frozenset({"versions", "deadline", "quorum"})
 
     @property
     def checkpoints(self) -> Path:
@@ -36,7 +36,7 @@ class RunFolder:
 
     def obstacle(self, settings: Settings, *, overwrite: bool = False) -> str | None:
         """Why a run with these settings may neither start nor resume here, or None."""
-        file, metrics = self.path / "federation.yaml", self.path / "metrics.json"
+        file = self.path / "federation.yaml"
         if not self.path.exists() or (self.path.is_dir() and not any(self.path.glob("[!.]*"))):
             return None
         if not (file.is_file() and "versions" in read_file(file)):
@@ -46,12 +46,19 @@ class RunFolder:
         if overwrite:
             return None
         fix = "Choose another --out, or replace it with --overwrite."
-        if metrics.is_file() and json.loads(metrics.read_bytes())["finished"]:
+        if self.is_over():
             return f"holds a finished run. {fix}"
         stored = checked(read_file(file), file)
-        if changed := [key for key, value in settings if key not in MAY_CHANGE and value != getattr(stored, key)]:
+        if changed := [key for key, value in settings if key not in self.may_change and value != getattr(stored, key)]:
             return f"holds an unfinished run with other {' and '.join(changed)}. {fix}"
         return None
+
+    def is_over(self) -> bool:
+        return bool(self.metrics().get("finished"))
+
+    def metrics(self) -> dict[str, Any]:
+        path = self.path / "metrics.json"
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
 
     def require_usable(self, settings: Settings, *, overwrite: bool) -> None:
         if obstacle := self.obstacle(settings, overwrite=overwrite):
@@ -69,10 +76,15 @@ class RunFolder:
             self.require_usable(settings, overwrite=overwrite)
             if overwrite:
                 self._clear()
-            versions = {"fedpipeline": __version__} | {name: version(name) for name in LIBRARIES}
-            write_text(self.path / "federation.yaml", settings.model_copy(update={"versions": versions}).as_yaml())
+            for ours in (self.checkpoints, self.path / "bundles"):
+                remove_drafts(ours)
+            self.write_settings(settings)
             self.checkpoints.mkdir(exist_ok=True)
             yield
+
+    def write_settings(self, settings: Settings) -> None:
+        versions = {"fedpipeline": __version__} | {name: version(name) for name in LIBRARIES}
+        write_text(self.path / "federation.yaml", settings.model_copy(update={"versions": versions}).as_yaml())
 
     def load(self, arm: str) -> tuple[State, list[RoundRecord]] | None:
         """The last whole round of the federation, or of one of the runs that it is compared with."""
@@ -91,8 +103,8 @@ class RunFolder:
 
     def _clear(self) -> None:
         """Remove what a run writes, and nothing that the user has put beside it."""
+        for name in ("metrics.json", "report.html"):  # first, so that a kill leaves nothing that looks finished
+            (self.path / name).unlink(missing_ok=True)
         for folder in (self.checkpoints, self.path / "bundles"):
             if folder.exists():
                 shutil.rmtree(folder)
-        for name in ("metrics.json", "report.html"):
-            (self.path / name).unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedpipeline.federation.experiment import Experiment
+from fedpipeline.federation.local import LocalExperiment
 from fedpipeline.federation.plan import Plan, make_plan
 from fedpipeline.federation.progress import Progress
 from fedpipeline.imaging.inspection import require_sound
@@ -64,7 +64,7 @@ def run_federation(
     plan = make_plan(Path(file) if file else None, folders, arguments, Path(out) if out else None)
     plan.folder.require_usable(plan.settings, overwrite=overwrite)
     ready = None if plan.demo else _prepare(plan, threads, progress)
-    with plan.folder.claimed(plan.settings, overwrite=overwrite), _quiet_libraries():
+    with plan.folder.claimed(plan.settings, overwrite=overwrite), quiet_libraries():
         if plan.demo:
             progress.note("No sites are given, so three simulated hospitals are made for a demo.")
             for name, site in plan.settings.sites.items():
@@ -73,19 +73,21 @@ def run_federation(
         return Run(plan.folder.path, experiment.run())
 
 
-def _prepare(plan: Plan, threads: int, progress: Progress) -> tuple[Experiment, list[Subject]]:
+def _prepare(plan: Plan, threads: int, progress: Progress) -> tuple[LocalExperiment, list[Subject]]:
     """Read and check all that the run needs, and write nothing."""
     cohorts = plan.cohorts()
-    experiment = Experiment(plan.recipe, plan.folder, cohorts, threads=threads, progress=progress)
+    experiment = LocalExperiment(plan.recipe, plan.folder, cohorts, threads=threads, progress=progress)
     notes, subjects = require_sound(cohorts, plan.recipe.task)
     for note in notes:
         progress.note(note)
+    if plan.settings.secure_aggregation:
+        progress.note("On one machine no weights travel, so `secure_aggregation` only sets the plain mean.")
     return experiment, subjects
 
 
 @contextmanager
-def _quiet_libraries() -> Iterator[None]:
-    """MONAI logs each call to stdout, and warns of configs from a server. These are the installed ones."""
+def quiet_libraries() -> Iterator[None]:
+    """MONAI and NVFLARE log each call. MONAI also warns of configs from a server; these are the installed ones."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -43,6 +43,7 @@ DEFAULTS: dict[tuple[str, str], Mapping[str, Any]] = {
     | {"rounds": 20, "local_epochs": 200, "first_epochs": 230, "validate_every": 1, "matching": "growing"},
 }
 STROKE_ONLY = ("rule", "matching", "discriminators", "batch_norm", "transposed")
+ROBUST = ("median", "trimmed_mean")
 MOST_MISTAKES = 50  # that one message lists
 MAX_CLASS_TEXT = 60  # characters; a mask's header names its classes
 
@@ -78,7 +79,7 @@ class Section(BaseModel):
 
 
 class SiteSettings(Section):
-    path: Path
+    path: Path | None = None  # over a network, the site may give it
     train: Names | None = None
     validation: Names | None = Field(None, alias="validate")
     labels: dict[str, Values] | None = None
@@ -100,9 +101,11 @@ class Settings(Section):
     label: Pattern | dict[Word, Pattern] | None = None
     classes: Annotated[list[Word], AS_LIST, Field(min_length=1)] | None = None
     rule: str | None = None
-    strategy: Literal["fedavg", "fedprox", "matched", "fedma"]
+    strategy: Literal["fedavg", "fedprox", "matched", "fedma", "median", "trimmed_mean"]
+    secure_aggregation: bool = False
     weighted: bool
     proximal: PositiveFloat | None = None
+    trim: Annotated[float, Field(gt=0, lt=0.5)] | None = None
     matching: Literal["fixed", "growing"] | None = None
     discriminators: Literal["none", "shared", "local"] | None = None
     batch_norm: bool | None = None
@@ -147,6 +150,17 @@ class Settings(Section):
             yield "`fedma` has no whole model until its last layer, so it cannot stop early. Leave out `patience`."
         if self.proximal and self.strategy != "fedprox":
             yield "`proximal` is for `strategy: fedprox` only."
+        if self.trim and self.strategy != "trimmed_mean":
+            yield "`trim` is for `strategy: trimmed_mean` only."
+        if self.strategy in ROBUST and self.weighted:
+            yield f"`{self.strategy}` gives each site one vote, so it cannot be `weighted`."
+        if self.secure_aggregation and self.strategy not in ("fedavg", "fedprox"):
+            yield (
+                f"`{self.strategy}` must compare the sites' weights, but under `secure_aggregation` the server can "
+                "only average them. Use fedavg or fedprox."
+            )
+        if self.secure_aggregation and self.preset == "paper":
+            yield "under `secure_aggregation`, a `paper` model would take over 1 GB a message. Use `preset: compact`."
         known = ["background", *(TISSUES if self.task == "tissue" else classes)]
         for name, site in self.sites.items():
             yield from (
@@ -154,6 +168,11 @@ class Settings(Section):
                 for k in site.labels or ()
                 if k not in known
             )
+
+    def require_enough_sites(self) -> None:
+        """For a whole federation. A site's own settings list that site alone."""
+        if self.strategy in ROBUST and min(len(self.sites), self.quorum or 3) < 3:
+            raise UsageError(f"`{self.strategy}` needs three sites in each round to outvote one. Use fedavg.")
 
     def as_yaml(self) -> str:
         content = self.model_dump(mode="json", by_alias=True, exclude_none=True)
@@ -163,6 +182,8 @@ class Settings(Section):
 def checked(content: Mapping[str, Any], source: object) -> Settings:
     """Fill in the preset's defaults, and name every mistake, as one of `source`."""
     given = {key: value for key, value in content.items() if value is not None}
+    if str(given.get("secure_aggregation")).lower() in ("true", "yes", "on", "1") and given.get("task") == "stroke":
+        given = {"strategy": "fedavg", "weighted": "strategy" in given} | given  # the plain mean, without matching
     given = {
         **DEFAULTS.get((str(given.get("task", "tissue")), str(given.get("preset", "compact"))), TISSUE_DEFAULTS),
         **given,
@@ -171,6 +192,8 @@ def checked(content: Mapping[str, Any], source: object) -> Settings:
     given.setdefault("weighted", given["strategy"] in ("fedavg", "fedprox"))
     if given["strategy"] == "fedprox":
         given.setdefault("proximal", 0.01)
+    if given["strategy"] == "trimmed_mean":
+        given.setdefault("trim", 0.2)
     if given.get("task") == "stroke" and isinstance(channels := given.get("channels"), list | dict):
         given.setdefault("rule", next((f"{name} > 6" for name in channels if str(name).lower() == "tmax"), None))
     try:

@@ -76,7 +76,7 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def _located(site: Any, folder: Path) -> Any:
-    site = {"path": site} if isinstance(site, str) else site
+    site = {"path": site} if isinstance(site, str) else {} if site is None else site
     if not isinstance(site, dict):
         return site
     paths = {key: site[key] for key in ("path", "start_from") if isinstance(site.get(key), str)}

@@ -56,6 +56,7 @@ class Site(ClientAlgo):
         self.next_round: int | None = None  # the round that the state in memory leads into
         self.steps_done, self.steps_due = 0, 1
         self.aborted = Event()
+        self.stop: Event | None = None  # as `aborted`, but no transport clears it
 
     @property
     def trainers(self) -> dict[str, SliceTrainer]:
@@ -163,7 +164,7 @@ class Site(ClientAlgo):
         self.on_step(self.steps_done / self.steps_due)
 
     def _heed_abort(self) -> None:
-        if self.aborted.is_set():
+        if self.aborted.is_set() or (self.stop and self.stop.is_set()):
             raise AbortedError
 
     def _saved_before(self, round_: int) -> Sequence[Path]:

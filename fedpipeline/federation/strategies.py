@@ -1,14 +1,17 @@
 """Strategies: what to ask of each site, and what to make of the replies. They do no I/O."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fedpipeline.federation.messages import Action, Models, Reply, Request
 
-MAX_SAMPLES = 10**8
+MAX_SAMPLES = 10**7  # slices: some 50,000 subjects
+MAX_WEIGHT = 1e9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,12 +33,22 @@ class Strategy:
 
     def objection(self, request: Request, reply: Reply) -> str | None:
         """Why this update must be left out, or None."""
-        if _shapes(reply.models) != _shapes(request.models):
-            return "its weights have the wrong names or shapes"
-        if not all(value.isfinite().all() for weights in reply.models.values() for value in weights.values()):
-            return "its weights are not finite"
+        if why := self.misfit(request, reply):
+            return why
         if not all(0 < reply.samples.get(name, 0) <= MAX_SAMPLES for name in request.models):
             return "its sample count is absurd"
+        return None
+
+    def misfit(self, request: Request, reply: Reply) -> str | None:
+        """What is wrong with the update's weights, or None."""
+        if _shapes(reply.models) != _shapes(request.models):
+            return "its weights have the wrong names or shapes"
+        for name, value in (item for weights in reply.models.values() for item in weights.items()):
+            low, high = (each.item() for each in value.aminmax())
+            if not math.isfinite(high - low):
+                return "its weights are not finite"
+            if max(-low, high) > MAX_WEIGHT or (low < 0 and name.endswith("running_var")):
+                return "its weights are absurd"
         return None
 
     def aggregate(self, state: State, updates: Mapping[str, Reply]) -> State:
@@ -61,6 +74,26 @@ class FedAvg(Strategy):
             )
             for name in state.models
         }
+        return replace(state, models=models, pending=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrimmedMean(Strategy):
+    """For each weight, the mean over sites without the lowest and the highest share `trim`, and at least one of each.
+
+    With a half it is the median.
+    """
+
+    trim: float
+
+    def aggregate(self, state: State, updates: Mapping[str, Reply]) -> State:
+        cut = min(max(int(self.trim * len(updates)), 1), (len(updates) - 1) // 2)
+
+        def middle(name: str, key: str) -> Tensor:
+            ordered = torch.stack([reply.models[name][key] for reply in updates.values()]).sort(0).values
+            return ordered[cut : len(updates) - cut].double().mean(0).to(ordered.dtype)
+
+        models = {name: {key: middle(name, key) for key in weights} for name, weights in state.models.items()}
         return replace(state, models=models, pending=None)
 
 

@@ -47,9 +47,12 @@ class Check:
     notes: list[str]
 
 
-def inspect(cohorts: Mapping[str, Cohort], task: Task, *, everything: bool = False) -> tuple[Check, list[Subject]]:
+def inspect(
+    cohorts: Mapping[str, Cohort], task: Task, *, everything: bool = False, all_classes: bool = True
+) -> tuple[Check, list[Subject]]:
     """Check the labelled cases or, with `everything`, also list label values and read the scans that have no label.
 
+    `all_classes` requires that each class is trained on, which one site of several need not do.
     The subjects need not be read again while the caller holds them.
     """
     cases, loaded, notes = [], [], []
@@ -71,18 +74,21 @@ def inspect(cohorts: Mapping[str, Cohort], task: Task, *, everything: bool = Fal
     notes += _judge_copies(loaded)
     problems = [problem for case in cases for problem in case.problems]
     problems += [cohort.problem for cohort in cohorts.values() if cohort.problem]
-    problems = problems or [
-        f"No training label marks any {title(name)}. Check the `classes`, and the sites' `labels`."
-        for name in task.classes
-        if not any(case.volumes_ml[name] for case in cases if case.use == "train")
-    ]
+    if all_classes and not problems:
+        problems = [
+            f"No training label marks any {title(name)}. Check the `classes`, and the sites' `labels`."
+            for name in task.classes
+            if not any(case.volumes_ml[name] for case in cases if case.use == "train")
+        ]
     check = Check(task.name, list(task.channels), list(task.classes), cases, problems, notes)
     return check, [subject for _, subject in loaded]
 
 
-def require_sound(cohorts: Mapping[str, Cohort], task: Task) -> tuple[list[str], list[Subject]]:
+def require_sound(
+    cohorts: Mapping[str, Cohort], task: Task, *, all_classes: bool = True
+) -> tuple[list[str], list[Subject]]:
     """The notes and the subjects, or one error that lists every problem."""
-    check, subjects = inspect(cohorts, task)
+    check, subjects = inspect(cohorts, task, all_classes=all_classes)
     if check.problems:
         raise InputError("\n".join(check.problems))
     return check.notes, subjects

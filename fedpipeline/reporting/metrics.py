@@ -51,4 +51,5 @@ def all_scores(
 
 
 def mean_scores(scores: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    return {name: float(np.mean([each[name] for each in scores])) for name in scores[0]} if scores else {}
+    names = scores[0] if scores else ()
+    return {name: float(np.mean([each[name] for each in scores if name in each])) for name in names}

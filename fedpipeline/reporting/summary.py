@@ -17,12 +17,12 @@ def site_dice(metrics: Mapping[str, Any], site: Mapping[str, Any]) -> dict[str, 
     """One site's Dice in each of the `columns`, for each model and baseline that it validated."""
     classes, final, width = metrics["classes"], BUNDLES[metrics["task"]][-1], len(columns(metrics))
     keys = [*(f"dice_{name}" for name in classes), "whole_dice"][:width]
-    rows = {arm: [site[arm][final][key] for key in keys] for arm in ARMS if site.get(arm)}
+    rows = {arm: [site[arm].get(final, {}).get(key) for key in keys] for arm in ARMS if site.get(arm)}
     if threshnet := site.get("federated", {}).get("threshnet"):
-        rows["ThreshNet only"] = [threshnet[key] for key in keys]
-        rows["best thresholds"] = [threshnet[f"best_{key}"] for key in keys]
+        rows["ThreshNet only"] = [threshnet.get(key) for key in keys]
+        rows["best thresholds"] = [threshnet.get(f"best_{key}") for key in keys]
     if metrics["rule"] and site.get("federated"):
-        rows[f"rule {metrics['rule']}"] = [*[None] * (width - 1), site["federated"][final]["rule_dice"]]
+        rows[f"rule {metrics['rule']}"] = [*[None] * (width - 1), site["federated"].get(final, {}).get("rule_dice")]
     return rows
 
 

@@ -5,9 +5,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 from fedpipeline.federation.messages import Reply
-from fedpipeline.federation.strategies import FedAvg, State, weighted_mean
+from fedpipeline.federation.strategies import FedAvg, State, TrimmedMean, weighted_mean
 
 COUNTS = st.lists(st.tuples(st.integers(1, 5000), st.integers(1, 5000)), min_size=1, max_size=6)
 STATE = State(models={"first": {"w": torch.zeros(4)}, "second": {"w": torch.zeros(4)}})
@@ -55,3 +56,17 @@ def test_the_mean_needs_only_sums_and_scaling():
 def test_a_bad_update_is_objected_to(value, samples, cause):
     reply = Reply(models=STATE.models | {"second": {"w": value}}, samples={"first": 1, "second": samples})
     assert cause in FedAvg().objection(FedAvg().request(STATE, "site"), reply)
+
+
+@given(st.integers(3, 12), st.floats(0.01, 0.49), st.integers(0, 99))
+def test_the_robust_means_are_scipys_and_one_bad_site_cannot_steer_them(count, trim, seed):
+    values = np.random.default_rng(seed).normal(size=(count, 5))
+    values[0] = 1e6
+    updates = {str(n): Reply(models={"m": {"w": torch.tensor(row)}}) for n, row in enumerate(values)}
+    median, trimmed = (
+        TrimmedMean(trim=share).aggregate(State(models=updates["0"].models), updates).models["m"]["w"].numpy()
+        for share in (0.5, trim)
+    )
+    np.testing.assert_allclose(median, np.median(values, 0))
+    np.testing.assert_allclose(trimmed, stats.trim_mean(values, max(trim, 1.01 / count)))
+    assert (trimmed <= values[1:].max(0)).all()

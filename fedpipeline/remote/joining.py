@@ -1,0 +1,118 @@
+"""`join`: take part in a federation from a hospital's own computer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from fedpipeline.errors import UsageError
+from fedpipeline.federation.plan import cohorts_of, with_splits
+from fedpipeline.federation.progress import Progress
+from fedpipeline.federation.recipe import Recipe
+from fedpipeline.federation.run_folder import RunFolder
+from fedpipeline.federation.runner import Run, quiet_libraries
+from fedpipeline.federation.settings import Settings
+from fedpipeline.imaging.cohort import Cohort
+from fedpipeline.imaging.inspection import require_sound
+from fedpipeline.imaging.subjects import Subject
+from fedpipeline.machine import usable_threads
+from fedpipeline.remote.audit import AuditLog, describe
+from fedpipeline.remote.cells import await_server, dialling
+from fedpipeline.remote.kits import Kit
+from fedpipeline.remote.member import SERVERS_CHOICE, Member, hello_of, with_servers_choice
+from fedpipeline.remote.session import Session
+from fedpipeline.remote.wire import Order, Poll, Welcome, encode
+from fedpipeline.storage import AnyPath, numbered, write_text
+
+
+def join(
+    kit: AnyPath,
+    *,
+    data: AnyPath | None = None,
+    out: AnyPath | None = None,
+    threads: int | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Run:
+    """Check the site's data, wait for the server, train, and return with the final bundles. Repeat the call to resume.
+
+    Args:
+        kit: the site's folder from `provision`.
+        data: the site's folder of cases. The default is the `path` in the kit.
+        out: the site's own run folder. The default is a new one under `runs/`.
+        threads: CPU cores to use. The default is all.
+        overwrite: replace the run that `out` holds.
+        progress: told of each step and round. By default nothing is printed.
+    """
+    progress, threads = progress or Progress(), usable_threads(threads)
+    ready = _Ready.of(kit, data, progress)
+    folders = (
+        _SiteFolder(p) for p in ([Path(out)] if out else numbered(Path("runs", ready.kit.folder.resolve().name)))
+    )
+    folder = next(each for each in folders if out or not each.obstacle(ready.settings))
+    folder.require_usable(ready.settings, overwrite=overwrite)
+
+    def admit(welcome: Welcome) -> Member:
+        settings = with_servers_choice(ready.settings, welcome.settings)
+        folder.bind(welcome.run, settings)
+        return Member(ready.kit, settings, ready.cohort, folder, threads=threads, progress=progress)
+
+    await_server(ready.kit, progress.note)
+    with folder.claimed(ready.settings, overwrite=overwrite), quiet_libraries(), dialling(ready.kit) as line:
+        hello, audit = hello_of(ready.settings, ready.cohort), AuditLog(folder.path / "audit.jsonl")
+        member = Session(ready.kit, line, hello, admit, audit=audit, threads=threads, progress=progress).run()
+    return Run(folder.path, member.experiment.metrics)
+
+
+def rehearse(kit: AnyPath, *, data: AnyPath | None = None, progress: Progress | None = None) -> list[dict[str, Any]]:
+    """One message of each kind that `join` would send, as the audit log would list it. Nothing is sent.
+
+    The messages are real: the site trains for one step, and validates.
+    """
+    ready = _Ready.of(kit, data, progress or Progress())
+    brief = ready.settings.model_copy(update={"steps": 1, "first_epochs": 1})
+    messages: list[Any] = [(hello_of(brief, ready.cohort), {}), (Poll(holds=""), {})]
+    with TemporaryDirectory() as scratch, quiet_libraries():
+        member = Member(ready.kit, brief, ready.cohort, RunFolder(Path(scratch)), threads=1, progress=Progress())
+        for action in ("train", "evaluate"):
+            messages.append(member.carry_out(Order(id=action, action=action, round=0), member.experiment.start.models))
+    return [describe(header, models, encode(header, models)) for header, models in messages]
+
+
+@dataclass(frozen=True)
+class _Ready:
+    """A kit, and a site whose data have passed their check."""
+
+    kit: Kit
+    settings: Settings
+    cohort: Cohort
+    subjects: list[Subject]  # held, so that they are read once
+
+    @classmethod
+    def of(cls, kit: AnyPath, data: AnyPath | None, progress: Progress) -> "_Ready":
+        own = Kit.read(Path(kit), server=False)
+        [(name, site)] = own.settings.sites.items()
+        if data is not None:
+            site = site.model_copy(update={"path": Path(data).expanduser().resolve()})
+        if site.path is None:
+            raise UsageError("The kit names no folder of scans. Give it with --data.")
+        settings = own.settings.model_copy(update={"sites": {name: site}})
+        cohorts, recipe = cohorts_of(settings), Recipe(settings)
+        recipe.own_models()
+        notes, subjects = require_sound(cohorts, recipe.task, all_classes=False)
+        for note in notes:
+            progress.note(note)
+        return cls(own, with_splits(settings, cohorts), cohorts[name], subjects)
+
+
+class _SiteFolder(RunFolder):
+    """The server chooses the schedule, and its identifier says whether a run is still the same."""
+
+    may_change = RunFolder.may_change | SERVERS_CHOICE
+
+    def bind(self, run: str, settings: Settings) -> None:
+        known = self.checkpoints / "run.txt"
+        if any(self.checkpoints.rglob("*.pt")) and not (known.exists() and known.read_text() == run):
+            raise UsageError(f"{self.path} holds a part of another run. Choose another --out, or give --overwrite.")
+        write_text(known, run)
+        self.write_settings(settings)

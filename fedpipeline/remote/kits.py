@@ -1,0 +1,90 @@
+"""A kit: all that one party needs to take part. Kits are stored data, with a format version."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from fedpipeline import __version__
+from fedpipeline.errors import UsageError
+from fedpipeline.federation.settings import Settings, checked
+from fedpipeline.federation.settings_file import read_file
+from fedpipeline.remote.certificates import Credentials
+from fedpipeline.storage import write_private
+from fedpipeline.tasks import TISSUES
+
+FORMAT = 1
+SERVER = "server"
+ENCRYPTION_KEYS = "context.tenseal"
+
+
+class Card(BaseModel):
+    """`kit.json`. `site` is None in the server's. `apart` says that some site starts from a model of its own."""
+
+    format: int = FORMAT
+    site: str | None
+    host: Annotated[str, Field(pattern=r"^[A-Za-z0-9]([A-Za-z0-9.-]{0,251}[A-Za-z0-9])?$")]
+    port: Annotated[int, Field(ge=1, le=65535)]
+    apart: bool = False
+
+
+@dataclass(frozen=True)
+class Kit:
+    folder: Path
+    card: Card
+    settings: Settings
+
+    @classmethod
+    def read(cls, folder: Path, *, server: bool) -> Self:
+        try:
+            content = json.loads((folder / "kit.json").read_bytes())
+            if content["format"] != FORMAT:
+                raise UsageError(f"{folder} has format {content['format']}, but this release reads {FORMAT}. Upgrade.")
+            card = Card.model_validate(content)
+        except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
+            raise UsageError(
+                f"{folder} is not a whole kit. Give a folder that `fedpipeline provision` made."
+            ) from error
+        if server != (card.site is None):
+            raise UsageError(
+                f"{folder} is {'a site' if server else 'the server'}'s kit. Use `{'join' if server else 'serve'}`."
+            )
+        kit = cls(folder, card, checked(read_file(folder / "federation.yaml"), folder / "federation.yaml"))
+        if card.site is not None and list(kit.settings.sites) != [card.site]:
+            raise UsageError(f"{folder / 'federation.yaml'} must list one site, '{card.site}'.")
+        kit.credentials.require_valid()
+        for secret in (kit.credentials.key, folder / ENCRYPTION_KEYS):
+            if secret.exists() and secret.stat().st_mode & 0o077:  # mail and archives lose permissions
+                secret.chmod(0o600)
+        return kit
+
+    @property
+    def credentials(self) -> Credentials:
+        if self.card.site is None:
+            return Credentials(self.folder, "server", SERVER)
+        return Credentials(self.folder, "client", identity_of(self.card.site))
+
+    def write(self) -> None:
+        write_private(self.folder / "federation.yaml", self.settings.as_yaml().encode())
+        write_private(self.folder / "kit.json", self.card.model_dump_json(indent=2).encode())
+
+
+def identity_of(site: str) -> str:
+    """A site's name in certificates and on the wire, which allow few characters."""
+    return f"site-{hashlib.sha256(site.encode()).hexdigest()[:16]}"
+
+
+def terms_of(settings: Settings) -> dict[str, Any]:
+    """What all parties must agree on. A site takes these from its own kit, never from the server."""
+    tissues = ["wm"] if settings.preset == "paper" else list(TISSUES)
+    return {
+        "version": __version__,
+        "task": settings.task,
+        "preset": settings.preset,
+        "channels": list(settings.channels or ["t1"]),
+        "classes": list(settings.classes or tissues),
+        "secure_aggregation": settings.secure_aggregation,
+    }

@@ -1,0 +1,79 @@
+"""`provision`: make a kit for each party. It reads no scan."""
+
+import re
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from fedpipeline.errors import UsageError
+from fedpipeline.federation.settings import SiteSettings, checked
+from fedpipeline.federation.settings_file import read_file
+from fedpipeline.remote.certificates import Authority
+from fedpipeline.remote.kits import ENCRYPTION_KEYS, SERVER, Card, Kit
+from fedpipeline.storage import AnyPath, numbered, write_private
+
+PORT = 8002
+AUTHORITY = ".authority"
+
+
+def provision(file: AnyPath, *, host: str, out: AnyPath, port: int = PORT) -> list[Path]:
+    """Write `out/server` and `out/<site>`, and return them in that order.
+
+    Repeat it on the same `out` to add a site, change settings or renew certificates. Kits that were handed out
+    keep working.
+
+    Args:
+        file: a federation file. A site's `path` may be left out.
+        host: the name or IPv4 address under which the sites reach the server.
+        port: the one TCP port that the server listens on.
+    """
+    file, out = Path(file), Path(out)
+    settings = checked(read_file(file), file)
+    settings.require_enough_sites()
+    try:
+        card = Card(site=None, host=host, port=port, apart=any(site.start_from for site in settings.sites.values()))
+    except ValidationError as error:
+        raise UsageError(f"'{host}:{port}' is no address. Give a host name or IPv4 address, and a port.") from error
+    if out.exists() and not (out / AUTHORITY).is_dir() and (out.is_file() or any(out.iterdir())):
+        raise UsageError(f"{out} holds other things than kits. Choose another --out.")
+    keys = _encryption_keys(out / AUTHORITY) if settings.secure_aggregation else {}
+
+    nameless = {  # patterns may hold the names of folders
+        "sites": dict.fromkeys(settings.sites, SiteSettings()),
+        "channels": settings.channels and dict.fromkeys(settings.channels),
+        "label": None,
+    }
+    kits = [Kit(out / SERVER, card, settings.model_copy(update=nameless))]
+    for name, folder in _folders(out, list(settings.sites)).items():
+        own = settings.model_copy(update={"sites": {name: settings.sites[name]}})
+        kits.append(Kit(folder, card.model_copy(update={"site": name}), own))
+    authority = Authority(out / AUTHORITY)
+    for kit in kits:
+        authority.equip(kit.credentials, host=host if kit.card.site is None else None)
+        if keys:
+            write_private(kit.folder / ENCRYPTION_KEYS, keys[kit.credentials.role])
+        kit.write()
+    return [kit.folder for kit in kits]
+
+
+def _folders(out: Path, sites: list[str]) -> dict[str, Path]:
+    """A site keeps its folder. A new one gets its name, as far as that can name a folder."""
+    known = {Card.model_validate_json(path.read_bytes()).site: path.parent for path in out.glob("*/kit.json")}
+    taken = {SERVER, *(folder.name.casefold() for folder in known.values())}
+    for site in sites:
+        if site not in known:
+            plain = re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.', "_", site[:60]) or "_"
+            known[site] = next(path for path in numbered(out / plain) if path.name.casefold() not in taken)
+            taken.add(known[site].name.casefold())
+    return {site: known[site] for site in sites}
+
+
+def _encryption_keys(authority: Path) -> dict[str, bytes]:
+    """The sites' secret keys and the server's, which can only add and scale. They are made once."""
+    from fedpipeline.remote.encryption import new_keys
+
+    paths = {role: authority / f"{role}.tenseal" for role in ("client", "server")}
+    if not all(path.exists() for path in paths.values()):
+        for role, keys in new_keys().items():
+            write_private(paths[role], keys)
+    return {role: path.read_bytes() for role, path in paths.items()}

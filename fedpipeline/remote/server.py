@@ -1,0 +1,160 @@
+"""`serve`: run a federation whose sites are elsewhere."""
+
+import json
+import time
+import uuid
+from dataclasses import replace
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any
+
+from fedpipeline.federation.experiment import Experiment
+from fedpipeline.federation.messages import Reply
+from fedpipeline.federation.progress import Progress
+from fedpipeline.federation.recipe import Recipe
+from fedpipeline.federation.run_folder import RunFolder
+from fedpipeline.federation.runner import Run, quiet_libraries
+from fedpipeline.federation.strategies import FedAvg, State
+from fedpipeline.remote.cells import listening
+from fedpipeline.remote.kits import ENCRYPTION_KEYS, Kit, terms_of
+from fedpipeline.remote.member import SERVERS_CHOICE
+from fedpipeline.remote.transport import NetworkTransport
+from fedpipeline.remote.wire import Welcome
+from fedpipeline.storage import AnyPath, numbered, write_text
+
+RETURN_SECONDS = 30.0  # the least that a resumed run waits for its sites
+COLLECTION_SECONDS = 120.0  # the least that a finished run waits for them to take the result
+
+
+def serve(
+    kit: AnyPath,
+    *,
+    out: AnyPath | None = None,
+    listen: str | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Run:
+    """Wait for the sites, run the rounds, hand each site the result, and return. Repeat the call to resume.
+
+    Args:
+        kit: the server's folder from `provision`.
+        out: the run folder. The default is a new one under `runs/`.
+        listen: the address to listen on. The default is loopback if the kit's host is, and otherwise every address.
+        overwrite: replace the run that `out` holds.
+        progress: told of each site and round. By default nothing is printed.
+    """
+    own, progress = Kit.read(Path(kit), server=True), progress or Progress()
+    settings, recipe = own.settings, Recipe(own.settings, apart=own.card.apart)
+    folders = (_ServerFolder(path) for path in ([Path(out)] if out else numbered(Path("runs", settings.task))))
+    folder = next(each for each in folders if out or not each.obstacle(settings))
+    folder.require_usable(settings, overwrite=overwrite)
+    with folder.claimed(settings, overwrite=overwrite), quiet_libraries():
+        chosen = settings.model_dump(mode="json", include=SERVERS_CHOICE, exclude_none=True)
+        welcome = Welcome(run=folder.identifier(), settings=chosen)
+        transport = NetworkTransport(settings.sites, terms_of(settings), welcome, progress.note)
+        address = listen or _default_address(own.card.host)
+        with listening(own, address, transport.handle):
+            progress.note(f"Listening on {address}:{own.card.port} for {', '.join(settings.sites)}.")
+            try:
+                return Run(folder.path, _Served(own, recipe, folder, transport, progress).run())
+            finally:
+                transport.close()
+                time.sleep(0.3)  # for the last answers to leave
+
+
+def _default_address(host: str) -> str:
+    try:
+        return host if ip_address(host).is_loopback else "0.0.0.0"
+    except ValueError:
+        return "127.0.0.1" if host.lower().rpartition(".")[2] == "localhost" else "0.0.0.0"
+
+
+class _ServerFolder(RunFolder):
+    """Sites may come and go between two calls, and a finished run is served until each has the result."""
+
+    may_change = RunFolder.may_change | {"sites"}
+
+    def identifier(self) -> str:
+        """By this a site knows that its checkpoints belong to this run."""
+        if not (path := self.checkpoints / "run.txt").exists():
+            write_text(path, uuid.uuid4().hex)
+        return path.read_text()
+
+    @property
+    def collected(self) -> list[str]:
+        path = self.checkpoints / "collected.json"
+        return list(json.loads(path.read_bytes())) if path.exists() else []
+
+    def is_over(self) -> bool:
+        served = (self.checkpoints / "run.txt").exists()
+        return super().is_over() and (not served or set(self.metrics()["sites"]) <= set(self.collected))
+
+
+class _Served(Experiment):
+    folder: _ServerFolder
+
+    def __init__(
+        self, kit: Kit, recipe: Recipe, folder: _ServerFolder, transport: NetworkTransport, progress: Progress
+    ) -> None:
+        super().__init__(recipe, folder, progress)
+        self.transport = transport
+        if self.settings.secure_aggregation:
+            from fedpipeline.remote.encryption import SealedAverage, read_keys
+
+            assert isinstance(self.strategy, FedAvg)
+            keys = read_keys(kit.folder / ENCRYPTION_KEYS)
+            self.strategy = SealedAverage(**vars(self.strategy), keys=keys, like=self.start.models)
+
+    def run(self) -> dict[str, Any]:
+        deadline, stored = self.settings.deadline, self.folder.load("federated")
+        if stored and self.folder.metrics().get("finished"):
+            self.metrics, state = self.folder.metrics(), stored[0]
+        else:
+            self.metrics["sites"] = self.folder.metrics().get("sites", {})
+            self.transport.gather(max(deadline, RETURN_SECONDS) if stored and deadline else None)
+            self._count_subjects()
+            state = self.federate(self.transport)
+            self._count_subjects()
+            if self.settings.secure_aggregation:
+                self.progress.note("The model is sealed, so only the sites write bundles.")
+            else:
+                self.write_bundles(state)
+            if self.settings.compare:
+                self._compare(state)
+            self.finish()
+        self._hand_out(state)
+        return self.metrics
+
+    def _count_subjects(self) -> None:
+        for name in self.settings.sites:
+            entry = self.metrics["sites"].setdefault(name, {"train": 0, "validate": 0})
+            if hello := self.transport.joined.get(name):
+                entry.update(train=hello.train, validate=hello.validation)
+                self.metrics["simulated"] |= hello.simulated
+
+    def _compare(self, state: State) -> None:
+        """Each site trains alone by itself, so those weights never travel."""
+        self.progress.note("Each site now trains alone, for comparison.")
+        orders: Any = dict.fromkeys(self.transport.joined, ({"action": "alone", "round": state.round}, {}))
+        deadline = self.settings.deadline and self.settings.deadline * (state.round + 1)
+        for site, reply in self.transport.order(orders, deadline=deadline).items():
+            if isinstance(reply, Reply):
+                self.metrics["sites"][site]["alone"] = reply.scores
+
+    def _hand_out(self, state: State) -> None:
+        """A site learns who took part and with how many subjects, but no other site's scores."""
+        subjects = {name: each["train"] for name, each in self.metrics["sites"].items()}
+        orders = {}
+        for site in set(self.settings.sites) - set(self.folder.collected):
+            history = [
+                record | {"sites": {name: each if name == site else {} for name, each in record["sites"].items()}}
+                for record in self.metrics["rounds"]
+            ]
+            final = replace(self.strategy.request(state, site), frozen={})
+            fields = {"action": "keep", "round": state.round, "widths": final.widths, "subjects": subjects}
+            orders[site] = fields | {"history": history}, final.models
+        outcomes = self.transport.order(orders, deadline=max(self.settings.deadline or 0, COLLECTION_SECONDS))
+        collected = [site for site, outcome in outcomes.items() if isinstance(outcome, Reply)]
+        write_text(self.folder.checkpoints / "collected.json", json.dumps(self.folder.collected + collected))
+        if missing := sorted(outcomes.keys() - collected):
+            self.progress.note(f"{', '.join(missing)} did not take the result. Repeat this command to offer it again.")
