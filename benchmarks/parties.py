@@ -12,7 +12,8 @@ from types import TracebackType
 from typing import Self
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["fedpipeline.remote.joining", "fedpipeline.remote.server", "torch._dynamo"])
+# Not NVFLARE: it numbers its streams from the time of its import, and a restarted party must not repeat them.
+_context.set_forkserver_preload(["fedpipeline.federation.runner", "torch._dynamo"])
 
 
 class Party:

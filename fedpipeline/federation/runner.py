@@ -68,6 +68,7 @@ def run_federation(
         if plan.demo:
             progress.note("No sites are given, so three simulated hospitals are made for a demo.")
             for name, site in plan.settings.sites.items():
+                assert site.path
                 simulate_hospital(name, site.path, plan.settings.task)
         experiment, _subjects_in_use = ready or _prepare(plan, threads, progress)
         return Run(plan.folder.path, experiment.run())

@@ -16,6 +16,7 @@ from nvflare.fuel.f3.cellnet.cell import Cell
 from nvflare.fuel.f3.cellnet.core_cell import CoreCell
 from nvflare.fuel.f3.cellnet.defs import Encoding, MessageHeaderKey, MessagePropKey, ReturnCode
 from nvflare.fuel.f3.cellnet.utils import make_reply
+from nvflare.fuel.f3.endpoint import Endpoint, EndpointState
 from nvflare.fuel.f3.message import Message
 from nvflare.fuel.f3.stats_pool import StatsPoolManager
 from nvflare.fuel.f3.streaming.stream_const import StreamHeaderKey
@@ -51,8 +52,7 @@ class Line:
 
     def __init__(self, cell: Any) -> None:
         self.cell, self.up, self.cut = cell, Event(), Signal()
-        cell.core_cell.set_cell_connected_cb(self._connected)
-        cell.core_cell.set_cell_disconnected_cb(self._disconnected)
+        cell.core_cell.communicator.register_monitor(self)
 
     def call(self, payload: bytes) -> bytes | None:
         """The server's answer, or None if the line broke."""
@@ -66,13 +66,14 @@ class Line:
         )
         return bytes(reply.payload) if reply.get_header(MessageHeaderKey.RETURN_CODE) == ReturnCode.OK else None
 
-    def _connected(self, _: object) -> None:
-        self.cut = Signal()
-        self.up.set()
-
-    def _disconnected(self, _: object) -> None:
-        self.up.clear()
-        self.cut.trigger(True)
+    def state_change(self, endpoint: Endpoint) -> None:
+        """NVFLARE calls this. Its simpler callbacks miss a server that says goodbye."""
+        if endpoint.state == EndpointState.READY:
+            self.cut = Signal()
+            self.up.set()
+        else:
+            self.up.clear()
+            self.cut.trigger(True)
 
 
 @contextmanager

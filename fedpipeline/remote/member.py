@@ -101,7 +101,7 @@ class Member:
     def _keep(self, order: Order, models: Models) -> None:
         """Write the site's own run folder."""
         experiment, request = self.experiment, Request(action="evaluate", round=order.round, models=models)
-        history = [record.model_dump(exclude_unset=True, exclude_none=True) for record in order.history]
+        history = [record.model_dump(exclude_defaults=True) for record in order.history]
         scores = history[-1]["sites"].get(self.name, {}).get("validation") if history else None
         scores = scores or self.site.answer(replace(request, widths=order.widths)).scores
         experiment.metrics["rounds"], experiment.metrics["sites"][self.name]["federated"] = history, scores

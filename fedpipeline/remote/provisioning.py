@@ -39,7 +39,7 @@ def provision(file: AnyPath, *, host: str, out: AnyPath, port: int = PORT) -> li
     keys = _encryption_keys(out / AUTHORITY) if settings.secure_aggregation else {}
 
     nameless = {  # patterns may hold the names of folders
-        "sites": dict.fromkeys(settings.sites, SiteSettings()),
+        "sites": dict.fromkeys(settings.sites, SiteSettings(validate=None)),
         "channels": settings.channels and dict.fromkeys(settings.channels),
         "label": None,
     }

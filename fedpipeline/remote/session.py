@@ -51,6 +51,8 @@ class Session:
                 message, models = self._ask(Poll(holds=self.holds))
                 if message.kind == "who" and self._greet() != self.welcome:
                     raise RunError("The server has started another run. Repeat this command with another --out.")
+                if message.kind == "wait":
+                    time.sleep(0.1)  # a server that is closing answers at once
                 if message.kind in ("order", "rest", "who"):
                     self._drop()
                 if isinstance(message, Order) and message.action == "keep":

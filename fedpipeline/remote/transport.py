@@ -91,7 +91,7 @@ class NetworkTransport:
         try:
             message, models = decode(payload, FromSite)
         except MalformedError:
-            self._settle(box, box.order and box.order.id, "its message was malformed")
+            self._settle(box, box.order.id if box.order else None, "its message was malformed")
             return encode(Signal(kind="refused", reason=f"it cannot read this site. It runs {self.terms['version']}"))
         if isinstance(message, Hello):
             return encode(self._greet(site, message))

@@ -196,9 +196,9 @@ def test_a_bad_case_is_named_before_training(tmp_path, cli, damage, message):
 
 
 def test_the_demo_runs_on_simulated_perfusion_maps(tmp_path, cli):
-    done = cli("run-federation", "--task", "stroke", "--rounds", 1, "--compare", "--out", tmp_path)
+    done = cli("run-federation", "--task", "stroke", "--rounds", 1, "--out", tmp_path)
     assert done.returncode == 0
-    assert all(text in done.stdout for text in ("(simulated data)", "penumbra", "rule tmax > 6", "pooled"))
+    assert all(text in done.stdout for text in ("(simulated data)", "penumbra", "rule tmax > 6"))
     assert all(
         0.5 < site["federated"]["sumnet_fantom"]["rule_dice"] < 1
         for site in json.loads((tmp_path / "metrics.json").read_text())["sites"].values()

@@ -60,6 +60,10 @@ def test_a_killed_server_and_site_end_with_the_embedded_runs_weights(run, federa
         assert listeners == [["127.0.0.1"], [], []]
         victim.kill()
         victim.start()
+    server.await_output("round 3/4")
+    server.send(signal.SIGINT)
+    assert server.wait(20) == 130
+    server.start()
     assert [party.wait() for party in (server, *sites)] == [0, 0, 0]
 
     for name in ("server", "a", "b"):
@@ -111,7 +115,7 @@ def test_a_faulty_site_is_left_out_returns_and_leaks_nothing(tmp_path, start):
 def test_secure_aggregation_gives_the_plain_mean_and_the_server_no_model(stroke_file, tmp_path):
     file = stroke_file.with_name("secure.yaml")
     file.write_text(
-        stroke_file.read_text().replace("rounds: 4", "rounds: 2\nfirst_epochs: 1\nsecure_aggregation: true")
+        stroke_file.read_text().replace("rounds: 4", "rounds: 2\nfirst_epochs: 1\ncompare: true\nsecure_aggregation: true")
     )
     with ExitStack() as stack:
         assert [party.wait() for party in kills.networked(file, tmp_path, stack).values()] == [0, 0, 0]
