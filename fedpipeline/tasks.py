@@ -14,6 +14,7 @@ BUNDLES = {
 }  # in training order; the last gives the mask
 TISSUES = {"csf": 1, "gm": 2, "wm": 3}  # darkest on T1 first
 TISSUE_TITLES = {"csf": "ventricular CSF", "gm": "grey matter", "wm": "white matter"}
+FINE_TUNING_RATE = 0.2  # of the learning rate, where training starts from trained weights
 RULE = re.compile(r"\s*(\w+)\s*([<>])\s*([-−]?\d+(?:\.\d+)?)\s*s?\s*")
 
 

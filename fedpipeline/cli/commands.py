@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -17,13 +18,46 @@ from fedpipeline.errors import InputError, RunError, UsageError
 if TYPE_CHECKING:
     from fedpipeline.inference.outputs import Segmentation
 
-app = typer.Typer(help=fedpipeline.__doc__, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    help=fedpipeline.__doc__,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 Threads = Annotated[int | None, Option(help="CPU cores to use.", show_default="all")]
 RunOut = Annotated[Path | None, Option(help="The run folder.", show_default="a new one under runs/")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that --out holds.")]
 
 
-@app.command("run-federation")
+def command(name: str, *examples: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """A command whose help ends with `examples` of its arguments."""
+    lines = "\n".join(f"  fedpipeline {name} {example}".rstrip() for example in examples)
+    return app.command(name, epilog=f"\b\nExamples:\n{lines}")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"fedpipeline {fedpipeline.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@command(
+    "run-federation",
+    "",
+    "--site north=scans/north --site south=scans/south --compare",
+    "federation.yaml --out runs/ours",
+    "--site ours=scans --start-from shipped",
+)
 def run_federation(
     file: Annotated[Path | None, Argument(help="A federation file.")] = None,
     site: Annotated[list[str] | None, Option(metavar="NAME=DIR", help="A site and its folder. Repeat it.")] = None,
@@ -32,6 +66,7 @@ def run_federation(
     rounds: Annotated[int | None, Option(help="Rounds to run, at most.")] = None,
     patience: Annotated[int | None, Option(help="Stop after this many rounds in which the loss did not fall.")] = None,
     seed: Annotated[int | None, Option(help="The same seed gives the same weights.", show_default="0")] = None,
+    start_from: Annotated[str | None, Option(metavar="RUN", help="Fine-tune a finished run, or `shipped`.")] = None,
     threads: Threads = None,
     compare: Annotated[bool, Option("--compare", help="Also train each site alone, and all data pooled.")] = False,
     out: RunOut = None,
@@ -50,6 +85,7 @@ def run_federation(
             rounds=rounds,
             patience=patience,
             seed=seed,
+            start_from=start_from,
             compare=compare or None,
             threads=threads,
             out=out,
@@ -59,7 +95,12 @@ def run_federation(
     show_run(run.metrics, run.path)
 
 
-@app.command()
+@command(
+    "segment",
+    "t1.nii.gz --out mask.nii.gz",
+    "DICOM_FOLDER --out masks --overlay",
+    "scans --model runs/ours --out masks",
+)
 def segment(
     inputs: Annotated[list[Path], Argument(help="Image files, DICOM folders, case folders or folders of cases.")],
     out: Annotated[Path, Option(help="A folder for masks and volumes.csv or, for one case, the mask's file.")],
@@ -85,7 +126,7 @@ def segment(
     raise typer.Exit(any(result.problem for result in results))
 
 
-@app.command()
+@command("evaluate", "mask.nii.gz label.nii.gz", "masks scans --json")
 def evaluate(
     predictions: Annotated[Path, Argument(help="A mask, or a folder of masks.")],
     truth: Annotated[Path, Argument(help="A label, or a folder of labels with the same case names.")],
@@ -109,7 +150,7 @@ def evaluate(
     raise typer.Exit(bool(evaluation.failed))
 
 
-@app.command()
+@command("check", "scans/north", "scans/north --task stroke", "federation.yaml")
 def check(
     path: Annotated[Path, Argument(metavar="DIR", help="A site's folder, or a federation file.")],
     task: Annotated[str | None, Option(help="tissue or stroke.", show_default="tissue")] = None,
@@ -128,7 +169,7 @@ def check(
     raise typer.Exit(bool(result.problems))
 
 
-@app.command()
+@command("provision", "federation.yaml --host fl.example.org --out kits")
 def provision(
     file: Annotated[Path, Argument(help="A federation file.")],
     host: Annotated[str, Option(help="The name or IPv4 address under which the sites reach the server.")],
@@ -140,7 +181,7 @@ def provision(
     print(f"Give each party its own kit, by a safe way. Keep {out} to add sites later.", file=sys.stderr)
 
 
-@app.command()
+@command("serve", "kits/server --out runs/ours")
 def serve(
     kit: Annotated[Path, Argument(help="The server's kit.")],
     out: RunOut = None,
@@ -155,7 +196,7 @@ def serve(
     show_run(run.metrics, run.path)
 
 
-@app.command()
+@command("join", "kits/north --data scans --dry-run", "kits/north --data scans --out runs/ours")
 def join(
     kit: Annotated[Path, Argument(help="This site's kit.")],
     data: Annotated[Path | None, Option(help="This site's folder of cases.", show_default="the kit's path")] = None,
@@ -177,6 +218,25 @@ def join(
     with progress_display() as progress:
         run = fedpipeline.join(kit, data=data, out=out, threads=threads, overwrite=overwrite, progress=progress)
     show_run(run.metrics, run.path)
+
+
+@command("label", "--setup", "scans/north", "scans/north --model runs/ours --port 8001")
+def label(
+    folder: Annotated[Path | None, Argument(metavar="DIR", help="A site's folder. Labels are saved in it.")] = None,
+    model: Annotated[Path | None, Option(help="A run folder.", show_default="the shipped weights")] = None,
+    task: Annotated[str | None, Option(help="tissue or stroke.", show_default="the model's")] = None,
+    port: Annotated[int, Option(help="The port, on loopback.")] = 8000,
+    setup: Annotated[bool, Option("--setup", help="Install MONAI Label first, in an environment of its own.")] = False,
+) -> None:
+    """Serve a site's scans to 3D Slicer with MONAI Label: segment, correct, and train on the corrections."""
+    from fedpipeline.labelling import environment, launch
+
+    if setup:
+        print(f"MONAI Label is set up in {environment.set_up()}.", flush=True)
+    if folder:
+        launch.launch(folder, model=model, task=task, port=port)
+    if not setup:
+        raise UsageError("Give a site's folder, or --setup.")
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from fedpipeline.federation.rounds import RoundRecord, Rounds, training_loss
 from fedpipeline.federation.run_folder import RunFolder
 from fedpipeline.federation.strategies import State
 from fedpipeline.reporting.metrics import mean_scores
-from fedpipeline.reporting.report import write_report
+from fedpipeline.reporting.report import Pictures, write_report
 from fedpipeline.training.bundle import complete
 
 
@@ -85,8 +85,12 @@ class Experiment:
                 self.folder.path / "bundles" / name, complete(name, state.models), origin=origin, scores=means
             )
 
+    def pictures(self) -> Pictures | None:
+        """There are none where the scans are elsewhere."""
+        return None
+
     def finish(self) -> None:
-        write_report(self.folder.path / "report.html", self.metrics, self.settings.as_yaml())
+        write_report(self.folder.path / "report.html", self.metrics, self.settings.as_yaml(), self.pictures())
         self.metrics["finished"] = True
         self.folder.write_metrics(self.metrics)
 

@@ -9,6 +9,7 @@ from typing import Any
 from fedpipeline.federation.embedded import EmbeddedTransport
 from fedpipeline.federation.experiment import Experiment
 from fedpipeline.federation.messages import Scores
+from fedpipeline.federation.pictures import pictures_of
 from fedpipeline.federation.progress import Progress
 from fedpipeline.federation.recipe import Recipe
 from fedpipeline.federation.rounds import Rounds
@@ -16,6 +17,7 @@ from fedpipeline.federation.run_folder import RunFolder
 from fedpipeline.federation.site import AbortedError, Site
 from fedpipeline.federation.strategies import Alone, FedAvg
 from fedpipeline.imaging.cohort import Cohort
+from fedpipeline.reporting.report import Pictures
 from fedpipeline.training.bundle import Bundle
 
 
@@ -38,6 +40,9 @@ class LocalExperiment(Experiment):
             self._train_pooled(state.round, self.federation(transport))
         self.finish()
         return self.metrics
+
+    def pictures(self) -> Pictures | None:
+        return pictures_of(self.folder.path, self.cohorts, threads=self.threads)
 
     def site(self, arm: str, name: str) -> Site:
         number = sorted(self.cohorts).index(name)  # a site's name may be no file name
@@ -77,6 +82,7 @@ class LocalExperiment(Experiment):
             seed=self.settings.seed,
             local_epochs=self.settings.local_epochs,
             first_epochs=self.settings.first_epochs,
+            rate=self.settings.rate,
             folder=self.folder.checkpoints / place,
             on_step=partial(self.progress.step, name),
         )

@@ -47,7 +47,7 @@ class MatchedAverage(FedAvg):
         return replace(
             state,
             models=state.models | {self.bundle: dict(weights)},
-            widths={self.bundle: [alignment.widths[group] for group in self.groups]} if self.grow else {},
+            widths={self.bundle: [alignment.widths[group] for group in self.groups]} if self.grow else state.widths,
             pending="calibrate" if calibrate and any(name.endswith("running_mean") for name in weights) else None,
         )
 

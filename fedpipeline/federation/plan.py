@@ -10,7 +10,7 @@ from fedpipeline.errors import UsageError
 from fedpipeline.federation.recipe import Recipe
 from fedpipeline.federation.run_folder import RunFolder
 from fedpipeline.federation.settings import Settings, checked
-from fedpipeline.federation.settings_file import read_file
+from fedpipeline.federation.settings_file import read_file, with_inherited
 from fedpipeline.imaging.cohort import Cohort, find_cohort
 from fedpipeline.imaging.simulation import HOSPITALS, subject_names
 from fedpipeline.storage import numbered
@@ -39,6 +39,7 @@ def make_plan(file: Path | None, sites: Mapping[str, Path], arguments: Mapping[s
     Without `out`, the folder is the first under `runs/` that is free, or holds this run unfinished.
     """
     content = (read_file(file) if file else {}) | {key: value for key, value in arguments.items() if value is not None}
+    content = with_inherited(content)
     source = file or "settings"
     if demo := not file and not sites:
         folders = [out] if out else numbered(Path("runs/demo"))

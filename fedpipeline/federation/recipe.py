@@ -1,19 +1,19 @@
 """What a federation's settings ask for: its bundles, its strategy and its first weights."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
-from fedpipeline.errors import InputError, UsageError
+from fedpipeline.errors import UsageError
 from fedpipeline.federation.matched import FedMA, MatchedAverage
 from fedpipeline.federation.messages import Models
 from fedpipeline.federation.settings import ROBUST, Settings
+from fedpipeline.federation.start import stored_state
 from fedpipeline.federation.strategies import FedAvg, State, Strategy, TrimmedMean
 from fedpipeline.networks import SUMNet
 from fedpipeline.networks.discriminators import Discriminators
 from fedpipeline.tasks import BUNDLES
 from fedpipeline.training.bundle import Bundle, without_copy
 from fedpipeline.training.hardware import seeded
-from fedpipeline.training.weights import copy_of, load_weights
+from fedpipeline.training.weights import copy_of
 
 BUNDLE_KEYS = ("steps", "planes", "channels", "label", "classes", "discriminators", "batch_norm", "transposed")
 
@@ -55,40 +55,22 @@ class Recipe:
         )
 
     def first_state(self) -> State:
-        """Random weights, the same for every site."""
-        seed = self.settings.seed
-        models = {
-            name: copy_of(without_copy(bundle.network(seed).state_dict())) for name, bundle in self.bundles.items()
-        }
+        """The same for every site: the weights of `start_from`, or else random ones."""
+        settings, seed = self.settings, self.settings.seed
+        if settings.start_from:
+            flexible = settings.strategy != "fedma" and not settings.secure_aggregation
+            state = stored_state(settings.start_from, self.bundles, may_be_wider=flexible)
+        else:
+            networks = {name: bundle.network(seed) for name, bundle in self.bundles.items()}
+            state = State(models={name: copy_of(without_copy(each.state_dict())) for name, each in networks.items()})
         if self.settings.discriminators == "shared":
             width = self.final.config("train")["discriminator_width"]
             with seeded(seed):
                 judges = Discriminators(sequences=len(self.task.channels), classes=len(self.task.classes), width=width)
-            models["discriminators"] = copy_of(judges.state_dict())
-        return State(models=models)
+            state.models["discriminators"] = copy_of(judges.state_dict())
+        return state
 
     def own_models(self) -> Mapping[str, Models]:
         """The trained weights that sites bring with them."""
-        return {name: self._stored(site.start_from) for name, site in self.settings.sites.items() if site.start_from}
-
-    def _stored(self, run: Path) -> Models:
-        models = {}
-        for name, bundle in self.bundles.items():
-            stored = Bundle(run / "bundles" / name)
-            if not (stored.root / "configs/train.json").is_file():
-                raise UsageError(f"{run} holds no {name} bundle. `start_from` takes a finished {self.task.name} run.")
-            theirs, ours = ([list(task.channels), list(task.classes)] for task in (stored.task, self.task))
-            if theirs != ours:
-                raise InputError(
-                    f"{run} reads {theirs[0]} and labels {theirs[1]}, but this federation has {ours[0]} and {ours[1]}."
-                )
-            for key in ("sizes", "batch_norm", "transposed"):
-                if (found := stored.config("train").get(key)) != (wanted := bundle.config("train").get(key)):
-                    raise InputError(
-                        f"{run} has the {key} {found}, but this federation has {wanted}. "
-                        "A site can bring only a network of the same settings, which matching has not grown."
-                    )
-            models[name] = copy_of(
-                without_copy(load_weights(bundle.network(), stored.root / "models/model.pt").state_dict())
-            )
-        return models
+        starts = {name: site.start_from for name, site in self.settings.sites.items() if site.start_from}
+        return {name: stored_state(run, self.bundles, may_be_wider=False).models for name, run in starts.items()}

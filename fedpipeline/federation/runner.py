@@ -35,6 +35,7 @@ def run_federation(
     rounds: int | None = None,
     patience: int | None = None,
     seed: int | None = None,
+    start_from: AnyPath | None = None,
     compare: bool | None = None,
     threads: int | None = None,
     out: AnyPath | None = None,
@@ -46,6 +47,7 @@ def run_federation(
     Args:
         file: a federation file. `task` to `compare` take precedence over its keys of the same names.
         sites: each site's folder, by name, added to those of the file.
+        start_from: a finished run, or "shipped", to fine-tune instead of training from random weights.
         threads: CPU cores to use. The default is all.
         out: the run folder. The default is a new one under `runs/`.
         overwrite: replace the run that `out` holds.
@@ -59,6 +61,7 @@ def run_federation(
         "patience": patience,
         "seed": seed,
         "compare": compare,
+        "start_from": start_from if start_from in (None, "shipped") else Path(start_from or "").resolve(),
     }
     folders = {name: Path(folder) for name, folder in (sites or {}).items()}
     plan = make_plan(Path(file) if file else None, folders, arguments, Path(out) if out else None)

@@ -21,7 +21,7 @@ from pydantic import (
 
 from fedpipeline.errors import UsageError
 from fedpipeline.imaging.slices import Plane
-from fedpipeline.tasks import RULE, TISSUES, TaskName
+from fedpipeline.tasks import FINE_TUNING_RATE, RULE, TISSUES, TaskName
 
 FORMAT = 1
 TISSUE_DEFAULTS = {"strategy": "fedavg", "validate_every": 15, "rounds": 60, "local_epochs": 1}
@@ -43,6 +43,7 @@ DEFAULTS: dict[tuple[str, str], Mapping[str, Any]] = {
     | {"rounds": 20, "local_epochs": 200, "first_epochs": 230, "validate_every": 1, "matching": "growing"},
 }
 STROKE_ONLY = ("rule", "matching", "discriminators", "batch_norm", "transposed")
+FINE_TUNING = {"rounds": 10, "validate_every": 5, "rate": FINE_TUNING_RATE}
 ROBUST = ("median", "trimmed_mean")
 MOST_MISTAKES = 50  # that one message lists
 MAX_CLASS_TEXT = 60  # characters; a mask's header names its classes
@@ -56,6 +57,7 @@ Pattern = Annotated[str, Field(pattern=r"^[^$@%]*[^$@%./]$")]
 BY_NAME = BeforeValidator(
     lambda v: dict.fromkeys(map(str, [v] if isinstance(v, str) else v)) if isinstance(v, str | list) else v
 )
+Start = Literal["shipped"] | Path
 Count = Annotated[int, Field(ge=0)]
 
 
@@ -83,7 +85,7 @@ class SiteSettings(Section):
     train: Names | None = None
     validation: Names | None = Field(None, alias="validate")
     labels: dict[str, Values] | None = None
-    start_from: Path | None = None
+    start_from: Start | None = None
 
     @model_validator(mode="after")
     def _one_meaning_each(self) -> Self:
@@ -101,6 +103,8 @@ class Settings(Section):
     label: Pattern | dict[Word, Pattern] | None = None
     classes: Annotated[list[Word], AS_LIST, Field(min_length=1)] | None = None
     rule: str | None = None
+    start_from: Start | None = None
+    rate: PositiveFloat = 1.0
     strategy: Literal["fedavg", "fedprox", "matched", "fedma", "median", "trimmed_mean"]
     secure_aggregation: bool = False
     weighted: bool
@@ -186,6 +190,7 @@ def checked(content: Mapping[str, Any], source: object) -> Settings:
         given = {"strategy": "fedavg", "weighted": "strategy" in given} | given  # the plain mean, without matching
     given = {
         **DEFAULTS.get((str(given.get("task", "tissue")), str(given.get("preset", "compact"))), TISSUE_DEFAULTS),
+        **(FINE_TUNING if "start_from" in given else {}),
         **given,
     }
     given.setdefault("first_epochs", given["local_epochs"])

@@ -9,6 +9,7 @@ from fedpipeline.errors import UsageError
 from fedpipeline.federation.settings import FORMAT
 
 MAX_BYTES = 2**20
+INHERITED = ("task", "preset", "channels", "label", "classes", "rule", "planes", "batch_norm", "transposed")
 MAX_DEPTH = 12
 MAX_VALUES = 50_000  # with each alias counted in full
 
@@ -49,7 +50,7 @@ class _AsTyped(yaml.SafeLoader):
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    """A federation file's content, unchecked but for its format, with its sites' paths made absolute."""
+    """A federation file's content, unchecked but for its format, with its paths made absolute."""
     try:
         with path.open("rb") as file:
             if len(text := file.read(MAX_BYTES + 1)) > MAX_BYTES:
@@ -70,6 +71,7 @@ def read_file(path: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} has format {content['format']}, but this release reads {FORMAT}. Upgrade fedpipeline."
         )
+    content = _with_paths(content, path.parent, "start_from")
     if isinstance(content.get("sites"), dict):
         content["sites"] = {name: _located(site, path.parent) for name, site in content["sites"].items()}
     return content
@@ -77,7 +79,22 @@ def read_file(path: Path) -> dict[str, Any]:
 
 def _located(site: Any, folder: Path) -> Any:
     site = {"path": site} if isinstance(site, str) else {} if site is None else site
-    if not isinstance(site, dict):
-        return site
-    paths = {key: site[key] for key in ("path", "start_from") if isinstance(site.get(key), str)}
-    return site | {key: (folder / Path(text.replace("\\", "/")).expanduser()).resolve() for key, text in paths.items()}
+    return _with_paths(site, folder, "path", "start_from") if isinstance(site, dict) else site
+
+
+def _with_paths(section: dict[str, Any], folder: Path, *keys: str) -> dict[str, Any]:
+    texts = {key: section[key] for key in keys if isinstance(section.get(key), str)}
+    return section | {
+        key: (folder / Path(text.replace("\\", "/")).expanduser()).resolve()
+        for key, text in texts.items()
+        if (key, text) != ("start_from", "shipped")
+    }
+
+
+def with_inherited(content: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what describes the model from the run that the federation starts from."""
+    run = content.get("start_from")
+    if not isinstance(run, Path) or not (run / "federation.yaml").is_file():
+        return content
+    stored = read_file(run / "federation.yaml")
+    return {key: stored[key] for key in INHERITED if key in stored} | content

@@ -30,6 +30,7 @@ class Site(ClientAlgo):
 
     Args:
         local_epochs: epochs of each bundle in a round; `first_epochs` in round 0.
+        rate: a factor on the bundles' learning rates.
         own_models: weights that the site has already trained. It starts round 0 from them.
         on_step: called with the share of the round's steps that is done.
     """
@@ -44,6 +45,7 @@ class Site(ClientAlgo):
         local_epochs: int,
         folder: Path,
         first_epochs: int | None = None,
+        rate: float = 1.0,
         own_models: Models | None = None,
         on_step: Callable[[float], None] = lambda share: None,
     ) -> None:
@@ -51,6 +53,7 @@ class Site(ClientAlgo):
         self.seed = zlib.crc32(f"{seed}/{name}".encode())
         self.local_epochs, self.folder, self.on_step = local_epochs, folder, on_step
         self.first_epochs, self.own_models = first_epochs or local_epochs, own_models or {}
+        self.rate = rate
         self.algos: dict[str, MonaiAlgo] = {}
         self.widths: dict[str, list[int]] = {}
         self.next_round: int | None = None  # the round that the state in memory leads into
@@ -141,8 +144,9 @@ class Site(ClientAlgo):
             str(bundle.root), self.local_epochs, send_weight_diff=False, train_workflow=workflow, eval_workflow=workflow
         )
         algo.initialize({ExtraItems.CLIENT_NAME: self.name})
-        assert algo.trainer
+        assert isinstance(algo.trainer, SliceTrainer)
         assert algo.evaluator
+        algo.trainer.scale_rates(self.rate)
         algo.trainer.add_event_handler(Events.ITERATION_COMPLETED, self._count_step)
         for engine in (algo.trainer, algo.evaluator):
             engine.add_event_handler(Events.ITERATION_STARTED, self._heed_abort)

@@ -6,14 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
 
 from fedpipeline.errors import InputError, UsageError, each_of
+from fedpipeline.imaging.annotations import FINAL, identifier, tag_of
 from fedpipeline.imaging.layouts import Description, Named, with_bids_entities, with_numbered_channels
 from fedpipeline.imaging.listing import Listing
 from fedpipeline.imaging.naming import LABEL, SEPARATORS, SORTING_FOLDERS, Naming, names_another_sequence, subject_in
 from fedpipeline.imaging.studies import UNFIT, series_by_role, studies_in
-from fedpipeline.imaging.volume import Source, files_of
+from fedpipeline.imaging.volume import Source, path_of
 from fedpipeline.tasks import Task
 
 STROKE_HINT = "For stroke, no weights are shipped: train some with `run-federation --task stroke`, and pass --model."
@@ -46,14 +46,16 @@ class Case:
             raise InputError(f"{scans[0]} is named as another sequence, but this model reads {channel}. {hint}")
         return scans
 
-    def label(self, task: Task) -> Path | dict[str, Path]:
+    def label(self, task: Task) -> Source | dict[str, Source]:
         """A mask for each class if the case has such, or else its one label map."""
         if any(role.startswith(f"{LABEL}:") for role in self.files):
-            return {name: self._file(f"{LABEL}:{name}", f"*_{name}.nii.gz") for name in task.classes}
-        return self._file(LABEL, "*_seg.nii.gz")
+            return {name: self._one(f"{LABEL}:{name}", f"*_{name}.nii.gz") for name in task.classes}
+        return self._one(LABEL, "*_seg.nii.gz")
 
-    def _file(self, role: str, pattern: str) -> Path:
-        return cast(Path, self._one(role, pattern))  # a series is never a label
+    def goes_by(self, path: Path) -> bool:
+        """Whether MONAI Label's file of this name stands for the case."""
+        files = [each for sources in self.files.values() for each in sources if isinstance(each, Path)]
+        return identifier(path) == self.name or any(identifier(path) == identifier(each) != "" for each in files)
 
     def _one(self, role: str, pattern: str) -> Source:
         sources, what = self.files.get(role, ()), role.replace(":", " of ")
@@ -79,8 +81,10 @@ def find_cases(
     """
     listing, description = listing or Listing.of(folder), Description.of(folder)
     sources: dict[Path, Source] = {path.relative_to(folder): path for path in listing.images}
+    submitted = [folder / path for path in sources if tag_of(path) == FINAL]
+    sources = {path: source for path, source in sources.items() if not tag_of(path)}
     try:
-        naming = Naming(task, list(sources), strict=strict and not listing.series)
+        naming = Naming(task, list(sources), strict=strict and not (listing.series or submitted))
     except InputError as error:
         raise InputError(f"{folder}: {error}") from error
     named = {path: reading for path in sources if (reading := naming.read(path))}
@@ -103,7 +107,20 @@ def find_cases(
         # Files that only their folder holds together are named after it.
         subject = min(subjects - {""}, key=len, default="") if "" not in subjects or not place else ""
         cases.append(Case(subject or _folder_name(folder.joinpath(*place)), dict(roles), description.values(task)))
-    return sorted(named_apart(cases), key=lambda case: case.name)
+    return sorted(_with_submitted(named_apart(cases), submitted), key=lambda case: case.name)
+
+
+def _with_submitted(cases: Sequence[Case], labels: Sequence[Path]) -> list[Case]:
+    """A label that was submitted in MONAI Label replaces its case's others. Of several, the newest counts."""
+    by_name = {case.name: case for case in cases}
+    scans = ((case, role, path_of(source)) for case in cases for role in case.files for source in case.files[role])
+    owners = {identifier(path): case.name for case, role, path in scans if not role.startswith(LABEL)}
+    for label in sorted(labels, key=lambda path: path.stat().st_mtime):
+        name = identifier(label) if identifier(label) in by_name else owners.get(identifier(label), identifier(label))
+        files = by_name[name].files if name in by_name else {}
+        kept = {role: sources for role, sources in files.items() if not role.startswith(LABEL)}
+        by_name[name] = Case(name, kept | {LABEL: [label]})
+    return list(by_name.values())
 
 
 def find_scans(inputs: Sequence[Path], task: Task, *, series: str | None = None) -> list[Case]:
@@ -146,9 +163,10 @@ def _one_case_each(files: Sequence[Path], task: Task) -> dict[Path, list[Case]]:
     }
 
 
-def case_name(path: Path) -> str:
+def case_name(source: Source) -> str:
     """The subject in a file's name or, for a name like `t1.nii.gz`, that of its folder."""
-    return subject_in(path) or _folder_name(path.parent)
+    path = path_of(source)
+    return subject_in(path) or (_folder_name(path.parent) if path.suffix else path.name)
 
 
 def named_apart(cases: Sequence[Case]) -> list[Case]:
@@ -219,4 +237,4 @@ def _folder_name(folder: Path) -> str:
 
 def _any_file(case: Case) -> Path:
     _, sources = min(case.files.items(), key=lambda item: (item[0].startswith(LABEL), item[0]))
-    return Path(os.path.abspath(files_of(sources[0])[0]))
+    return Path(os.path.abspath(path_of(sources[0])))

@@ -11,6 +11,7 @@ from fedpipeline.errors import InputError, UsageError
 from fedpipeline.imaging.cases import Case, find_cases
 from fedpipeline.imaging.listing import Listing
 from fedpipeline.imaging.naming import person_in
+from fedpipeline.imaging.served import sequences_of
 from fedpipeline.imaging.subjects import Subject, SubjectFiles, load_subject
 from fedpipeline.imaging.volume import Source
 from fedpipeline.tasks import Task
@@ -79,17 +80,18 @@ def record_of(case: Case, task: Task, values: Mapping[str, Sequence[int]] | None
         return {"name": case.name, "problem": str(error)}
 
 
-def scans_of(record: Record) -> list[Source]:
-    """A record's `image` is a file or series for each channel or, for one channel, that file."""
+def scans_of(record: Record, task: Task) -> list[Source]:
+    """A record's `image` is a file or series for each channel, or just the first one's file."""
     if "problem" in record:
         raise InputError(record["problem"])
     sources = record["image"] if isinstance(record["image"], list) else [record["image"]]
-    return [Path(source) if isinstance(source, str) else source for source in sources]
+    sources = [Path(source) if isinstance(source, str) else source for source in sources]
+    return sequences_of(sources[0], task) if len(sources) < len(task.channels) else sources
 
 
 def load_record(record: Record, task: Task) -> Subject:
-    scans = scans_of(record)
-    label = record["label"] if isinstance(record["label"], Mapping) else Path(record["label"])
+    scans = scans_of(record, task)
+    label = Path(record["label"]) if isinstance(record["label"], str) else record["label"]
     return load_subject(SubjectFiles(task, scans, label, record.get("values") or task.usual_labels))
 
 

@@ -96,7 +96,7 @@ def require_sound(
 
 def _read(case: CheckedCase, record: Record, task: Task, *, list_values: bool) -> Subject | None:
     if "label" not in record and "problem" not in record:
-        image, geometry = conform(scans := [read_volume(source) for source in scans_of(record)], task)
+        image, geometry = conform(scans := [read_volume(source) for source in scans_of(record, task)], task)
         _describe(case, image, geometry)
         if task.name == "tissue" and (doubt := size_doubt(brain_ml(image, geometry)) or contrast_doubt(image[0])):
             raise InputError(f"{scans[0]}: {doubt}")

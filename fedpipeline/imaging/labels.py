@@ -6,27 +6,31 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 from nibabel import affines, orientations
 
 from fedpipeline.errors import InputError
-from fedpipeline.imaging.volume import Volume, read_volume
+from fedpipeline.imaging.annotations import named_values
+from fedpipeline.imaging.volume import Source, Volume, read_volume
 from fedpipeline.tasks import Task
 
-LabelFiles = Path | Mapping[str, Path]  # one map of all classes, or a mask for each
+LabelFiles = Source | Mapping[str, Source]  # one map of all classes, or a mask for each
 GRID_TOLERANCE = 0.1  # voxels; headers of one case differ by rounding
 
 
 def read_class_maps(files: LabelFiles, classes: Sequence[str], values: Mapping[str, Sequence[int]]) -> list[Volume]:
-    """Each file's map, counting `classes` from 1. Other names in `values` are background."""
+    """Each file's map, counting `classes` from 1. Other names in `values` are background.
+
+    Where a label names its segments, the names count instead of `values`.
+    """
     if isinstance(files, Mapping):
         return [renumbered(read_label(files[name]), {n: (1, 255)}) for n, name in enumerate(classes, 1)]
+    label = read_label(files)
     sources: dict[int, list[int]] = {}
-    for name, each in values.items():
+    for name, each in (named_values(label, [*classes, *values]) or values).items():
         sources.setdefault(classes.index(name) + 1 if name in classes else 0, []).extend(each)
-    return [renumbered(read_label(files), sources)]
+    return [renumbered(label, sources)]
 
 
 def laid_on(maps: Sequence[Volume], reference: Volume) -> np.ndarray:
@@ -42,10 +46,10 @@ def _on_either_grid(label: Volume, reference: Volume) -> np.ndarray:
     return on_grid_of(label, reference)
 
 
-def read_label(path: Path) -> Volume:
+def read_label(source: Source) -> Volume:
     """Read a map of whole numbers from 0 to 65,535. Floats within 0.01 of one count as it."""
-    volume = read_volume(path)
-    voxels = volume.voxels
+    volume = read_volume(source)
+    voxels, path = volume.voxels, volume.path
     if voxels.dtype.kind == "f":
         voxels = np.nan_to_num(voxels, posinf=-1, neginf=-1)
         if np.abs(voxels - voxels.round()).max() > 0.01:

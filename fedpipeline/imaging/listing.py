@@ -17,14 +17,14 @@ class Listing:
     series: Sequence[Series]
 
     @classmethod
-    def of(cls, folder: Path) -> Self:
+    def of(cls, folder: Path, *, series: bool = True) -> Self:
         """All under `folder`, but for hidden files and the `sourcedata` of a BIDS data set."""
         if not folder.is_dir():
             raise UsageError(f"{folder}: no such folder. Check the path.")
         files = list(_walk(folder))
         # An .img is reached through its .hdr. Alone, it is what some scanners call a DICOM file.
         images = [path for path in files if image_suffix(path) not in ("", ".img")]
-        return cls(images, find_series(path for path in files if _is_slice(path)))
+        return cls(images, find_series(path for path in files if series and _is_slice(path)))
 
     @classmethod
     def of_files(cls, files: Sequence[Path]) -> Self:

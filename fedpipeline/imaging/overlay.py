@@ -19,7 +19,7 @@ GAP = 8  # pixels
 
 def write_overlay(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
     """Three planes, bare and with the mask, over a legend. It holds no text of the scan's."""
-    planes = three_planes(scan, [np.zeros_like(mask), mask], through=mask)
+    planes = _tiled(three_planes(scan, [np.zeros_like(mask), mask], through=mask))
     picture = Image.new("RGB", (max(planes.width, 700), planes.height + 36))
     picture.paste(planes)
     draw, font, left = ImageDraw.Draw(picture), ImageFont.load_default(16), GAP
@@ -31,7 +31,7 @@ def write_overlay(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> Non
         picture.save(draft, "PNG")
 
 
-def three_planes(scan: Volume, masks: Sequence[np.ndarray], *, through: np.ndarray) -> Image.Image:
+def three_planes(scan: Volume, masks: Sequence[np.ndarray], *, through: np.ndarray) -> list[list[Image.Image]]:
     """A row for each mask: the sagittal, coronal and axial slices that show most of the rarest class in `through`."""
     orientation = orientations.io_orientation(scan.affine)
     spacing = scan.spacing[np.argsort(orientation[:, 0])]
@@ -42,14 +42,13 @@ def three_planes(scan: Volume, masks: Sequence[np.ndarray], *, through: np.ndarr
     sample = np.nan_to_num(np.concatenate([voxels[cut].ravel() for cut in cuts]), posinf=0, neginf=0).astype(float)
     dark = np.percentile(sample, 1)
     bright = np.percentile(sample[sample > dark], 99) if (sample > dark).any() else dark + 1
-    rows = [
+    return [
         [
             painted((voxels[cut] - dark) / (bright - dark), mask[cut], np.delete(spacing, axis))
             for axis, cut in enumerate(cuts)
         ]
         for mask in turned
     ]
-    return tiled(rows)
 
 
 def painted(grey: np.ndarray, mask: np.ndarray, spacing: Sequence[float] | np.ndarray) -> Image.Image:
@@ -62,7 +61,7 @@ def painted(grey: np.ndarray, mask: np.ndarray, spacing: Sequence[float] | np.nd
     return Image.fromarray(np.where(values[..., None] > 0, tinted, shown).astype(np.uint8))
 
 
-def tiled(rows: Sequence[Sequence[Image.Image]]) -> Image.Image:
+def _tiled(rows: Sequence[Sequence[Image.Image]]) -> Image.Image:
     lefts = np.cumsum([0, *(tile.width + GAP for tile in rows[0])]).tolist()
     height = max(tile.height for tile in rows[0]) + GAP
     picture = Image.new("RGB", (lefts[-1] - GAP, height * len(rows) - GAP))

@@ -2,7 +2,8 @@
 
 import math
 import zlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,13 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 from nibabel.filebasedimages import ImageFileError
-from nibabel.spatialimages import HeaderDataError
+from nibabel.spatialimages import HeaderDataError, SpatialImage
 
 from fedpipeline.errors import InputError
 from fedpipeline.imaging.series import Series
 from fedpipeline.storage import atomically
 
-Source = Path | Series
+Source = Path | Series | SpatialImage
 NIBABEL_SUFFIXES = (".nii.gz", ".nii", ".hdr", ".img", ".mgz")
 ITK_SUFFIXES = (".mha", ".nrrd")
 MAX_VOXELS = 900**3  # a 270 mm cube at 0.3 mm
@@ -45,6 +46,7 @@ class Volume:
     qform: np.ndarray | None = None
     codes: tuple[int, int] = (1, 1)  # of the sform and the qform
     series: Series | None = None
+    segments: Mapping[int, str] = field(default_factory=dict)  # the name of each value, in Slicer's .seg.nrrd
 
     @property
     def affine_mm(self) -> np.ndarray:
@@ -77,15 +79,28 @@ def files_of(source: Source) -> list[Path]:
     """Every file that holds a part of the image."""
     if isinstance(source, Series):
         return source.paths
+    if isinstance(source, SpatialImage):
+        return []
     if image_suffix(source) in (".hdr", ".img"):
         return [Path(str(part.filename)) for part in nib.Nifti1Pair.filespec_to_file_map(source).values()]
     return [source]
 
 
-def read_volume(source: Source) -> Volume:
+def path_of(source: Source) -> Path:
+    """The file that stands for an image. One in memory that has none is called `scan`."""
+    if isinstance(source, SpatialImage):
+        return Path(source.get_filename() or "scan")
+    return source.path if isinstance(source, Series) else source
+
+
+def read_volume(given: Source) -> Volume:
     """Read one 3-D image, or raise an `InputError` that says what is wrong with it."""
+    source = given if isinstance(given, Series) else path_of(given)
     try:
-        volume = _read_series(source) if isinstance(source, Series) else _read_file(source)
+        if isinstance(given, SpatialImage):
+            volume = _from_nibabel(given, path_of(given), stored=False)
+        else:
+            volume = _read_series(given) if isinstance(given, Series) else _read_file(given)
     except READ_FAILURES as error:
         cause = str(error).strip().rpartition("ERROR: ")[2].partition("\n")[0]
         raise InputError(f"{source} cannot be read ({cause}). It may be cut off: copy or export it again.") from error
@@ -138,14 +153,14 @@ def _usable(affine: np.ndarray) -> bool:
     return bool(np.isfinite(affine).all() and np.linalg.det(affine[:3, :3]) != 0)
 
 
-def _spatial_shape(source: Source, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _spatial_shape(source: Source, shape: tuple[int, ...], *, stored: bool = True) -> tuple[int, ...]:
     """Judge a header's claim before any memory is set aside for it."""
     size = " × ".join(map(str, shape))
     if len(shape) < 3 or min(shape[:3]) < 2 or math.prod(shape[3:]) != 1:
         raise InputError(f"{source} has shape {size}, but one 3-D volume is needed. Export the whole scan alone.")
     if math.prod(shape) > MAX_VOXELS:
         raise InputError(f"{source} claims {size} voxels; the limit is {MAX_VOXELS:,}. Crop or resample it.")
-    if math.prod(shape) > MOST_COMPRESSION * sum(path.stat().st_size for path in files_of(source)):
+    if stored and math.prod(shape) > MOST_COMPRESSION * sum(path.stat().st_size for path in files_of(source)):
         raise EOFError(f"it is too short for {size} voxels")
     return shape[:3]
 
@@ -158,11 +173,13 @@ def _read_file(path: Path) -> Volume:
         raise InputError(f"{path} is not an image of a known kind. Give DICOM, or one of {known}.")
     if image_suffix(path) in ITK_SUFFIXES:
         return _read_with_itk(path)
-    return from_nibabel(nib.load(path, mmap=False), path)
+    return _from_nibabel(nib.load(path, mmap=False), path)
 
 
-def from_nibabel(image: Any, path: Path) -> Volume:
-    shape = _spatial_shape(path, tuple(map(int, image.shape)))
+def _from_nibabel(image: Any, path: Path, *, stored: bool = True) -> Volume:
+    if image.affine is None:
+        raise InputError(f"{path} has no affine, so its voxel size and orientation are unknown. Give it one.")
+    shape = _spatial_shape(path, tuple(map(int, image.shape)), stored=stored)
     voxels = np.asarray(image.dataobj).reshape(shape)
     if not isinstance(image, nib.Nifti1Pair):
         return Volume(voxels, image.affine, path)
@@ -201,8 +218,16 @@ def _read_with_itk(path: Path) -> Volume:
     shape = _spatial_shape(path, (*sizes, components) if components > 1 else sizes)
     matrix = np.reshape(reader.GetDirection(), (len(sizes), -1)) * reader.GetSpacing()
     affine = RAS_TO_LPS @ nib.affines.from_matvec(matrix[:3, :3], reader.GetOrigin()[:3])
-    note, stamp = (reader.GetMetaData(key) if reader.HasMetaDataKey(key) else "" for key in (NOTE_KEY, STAMP_KEY))
-    return Volume(SimpleITK.GetArrayFromImage(reader.Execute()).T.reshape(shape), affine, path, note=note, stamp=stamp)
+    tags = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
+    values = {key.removesuffix("LabelValue"): int(text) for key, text in tags.items() if key.endswith("_LabelValue")}
+    return Volume(
+        SimpleITK.GetArrayFromImage(reader.Execute()).T.reshape(shape),
+        affine,
+        path,
+        note=tags.get(NOTE_KEY, ""),
+        stamp=tags.get(STAMP_KEY, ""),
+        segments={value: tags.get(f"{segment}Name", "") for segment, value in values.items()},
+    )
 
 
 def _read_series(series: Series) -> Volume:

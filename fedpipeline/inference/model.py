@@ -36,10 +36,14 @@ class Model:
 
     def predict(self, scans: Sequence[Volume]) -> Prediction:
         image, geometry = conform(scans, self.task)
-        with ThreadPoolExecutor(self.threads) as pool:
-            probabilities = self.slicing.predict(image, self._run, batch=self.batch, map_=pool.map)
+        probabilities = self.probabilities(image)
         mask = restore(probabilities, geometry, self.task.mask_values)
         return Prediction(self.task, scans[0], image, geometry, probabilities, mask)
+
+    def probabilities(self, image: np.ndarray) -> np.ndarray:
+        """Of a conformed image."""
+        with ThreadPoolExecutor(self.threads) as pool:
+            return self.slicing.predict(image, self._run, batch=self.batch, map_=pool.map)
 
     def _run(self, slabs: np.ndarray) -> np.ndarray:
         return np.asarray(self.session.run(None, {"image": slabs})[0])

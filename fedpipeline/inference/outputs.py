@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+from nibabel import Nifti1Image
 
 from fedpipeline.imaging.conform import Geometry, restore_map
 from fedpipeline.imaging.labels import note_of
-from fedpipeline.imaging.volume import Source, Volume, without_suffix, write_volume
+from fedpipeline.imaging.series import Series
+from fedpipeline.imaging.volume import Source, Volume, as_nifti, without_suffix, write_volume
 from fedpipeline.inference.quality import doubt
 from fedpipeline.inference.stamps import Stamp, digest_of_voxels
 from fedpipeline.inference.volumes import measure
@@ -17,9 +19,10 @@ from fedpipeline.tasks import Task
 
 @dataclass(frozen=True)
 class Segmentation:
-    """One case's outcome. `problem` says why there is no `mask`, or why it should not be believed.
+    """One case's outcome. `problem` says why there is no mask, or why it should not be believed.
 
     `others` are the files beside the mask, and `skipped` says that an earlier call had made them all.
+    Where nothing is written, the mask is given as an `image` instead.
     """
 
     case: str
@@ -28,6 +31,7 @@ class Segmentation:
     problem: str | None = None
     others: tuple[Path, ...] = ()
     skipped: bool = False
+    image: Nifti1Image | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +49,10 @@ class Prediction:
     def doubt(self) -> str | None:
         return doubt(self.image, self.geometry, self.probabilities, self.task)
 
+    def in_memory(self, case: str) -> Segmentation:
+        image = as_nifti(replace(self.scan, voxels=self.mask, note=note_of(self.task), stamp=""))
+        return Segmentation(case, None, measure(self.mask, self.task, self.scan.voxel_ml), self.doubt, image=image)
+
 
 @dataclass(frozen=True)
 class Outputs:
@@ -61,7 +69,7 @@ class Outputs:
         base = stem.removesuffix("_dseg")
         return cls(
             mask,
-            None if isinstance(scan, Path) else mask.with_name(f"{stem}.dcm"),
+            mask.with_name(f"{stem}.dcm") if isinstance(scan, Series) else None,
             mask.with_name(f"{stem}.png") if overlay else None,
             [mask.with_name(f"{base}_label-{name}_probseg.nii.gz") for name in task.classes if maps],
         )

@@ -1,25 +1,30 @@
 """`segment`: label scans with a trained model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 
+from nibabel.spatialimages import SpatialImage
+
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.imaging.cases import STROKE_HINT, Case, find_scans
+from fedpipeline.imaging.cases import STROKE_HINT, Case, case_name, find_scans
 from fedpipeline.imaging.naming import LABEL
+from fedpipeline.imaging.series import Series
 from fedpipeline.imaging.volume import files_of, image_suffix, read_volume
 from fedpipeline.inference.model import Model
 from fedpipeline.inference.outputs import Outputs, Segmentation
 from fedpipeline.inference.stamps import MASK_ENDING, Earlier, Stamp, free_name
 from fedpipeline.inference.volumes import VolumeTable, measure
 from fedpipeline.machine import usable_threads
-from fedpipeline.storage import AnyPath
+from fedpipeline.storage import AnyPath, numbered
+from fedpipeline.tasks import Task
+
+Input = AnyPath | SpatialImage | Mapping[str, AnyPath | SpatialImage]
 
 
 def segment(
-    inputs: AnyPath | Sequence[AnyPath],
-    out: AnyPath,
+    inputs: Input | Sequence[Input],
+    out: AnyPath | None = None,
     *,
     model: AnyPath | None = None,
     task: str | None = None,
@@ -32,9 +37,11 @@ def segment(
     """Segment scans, with or without skull. A failed case does not stop the others, and a done one is skipped.
 
     Args:
-        inputs: files, DICOM folders, case folders or folders of cases.
+        inputs: files, DICOM folders, case folders, folders of cases or nibabel images. A case of several
+            sequences may also be a mapping from each channel's name to its file or image.
         out: for one case, the mask's file. Otherwise a folder, which gets `<case>_dseg.nii.gz` and `volumes.csv`.
-            A DICOM series also gets a DICOM SEG, named as its mask.
+            A DICOM series also gets a DICOM SEG, named as its mask. With None nothing is written, and each
+            result holds its mask as an `image`.
         model: a run folder or a bundle's folder. The default is the shipped tissue model.
         task: the task that the model must be for, if it is to be checked.
         series: the DICOM series to take, by its number or a part of its description.
@@ -43,21 +50,18 @@ def segment(
         threads: CPU cores to use. The default is all.
         on_case: called with each outcome as it is ready.
     """
-    out = Path(out)
     if task == "stroke" and model is None:
         raise UsageError(STROKE_HINT)
     network = Model(None if model is None else Path(model), threads=usable_threads(threads))
     if task not in (None, network.task.name):
         raise UsageError(f"The task is given as '{task}', but the model is for {network.task.name}.")
-    paths = [Path(path) for path in ([inputs] if isinstance(inputs, str | PathLike) else inputs)]
-    cases = find_scans(paths, network.task, series=None if series is None else str(series))
-    if out.suffix == ".dcm":
-        if any(isinstance(source, Path) for role in network.task.channels for source in cases[0].files.get(role, ())):
-            raise UsageError(f"{out} would be a DICOM SEG, which needs a DICOM series as its source. Use .nii.gz.")
-        out = out.with_suffix(".nii.gz")
-    _require_room(cases, out)
-    table = None if image_suffix(out) else VolumeTable(out / "volumes.csv", network.task)
-    batch, results = _Batch(network, out, {case.name for case in cases}, overlay, probabilities), []
+    given = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Sequence) else inputs
+    cases = _cases(given, network.task, None if series is None else str(series))
+    place = None if out is None else _place(Path(out), cases, network.task)
+    if place is None and (overlay or probabilities):
+        raise UsageError("Overlays and probability maps are files. Give `out`.")
+    table = VolumeTable(place / "volumes.csv", network.task) if place and not image_suffix(place) else None
+    batch, results = _Batch(network, place, {case.name for case in cases}, overlay, probabilities), []
     for case in cases:
         results.append(result := batch.outcome(case))
         if table:
@@ -67,7 +71,26 @@ def segment(
     return results
 
 
-def _require_room(cases: Sequence[Case], out: Path) -> None:
+def _cases(inputs: Sequence[Input], task: Task, series: str | None) -> list[Case]:
+    """Those of paths first, then the others in their order."""
+    paths = [Path(each) for each in inputs if not isinstance(each, SpatialImage | Mapping)]
+    cases = find_scans(paths, task, series=series)
+    for each in (each for each in inputs if isinstance(each, SpatialImage | Mapping)):
+        named = each if isinstance(each, Mapping) else {next(iter(task.channels)): each}
+        if set(named) != set(task.channels):
+            raise UsageError(f"The model reads {list(task.channels)}. Give a mapping with an image for each.")
+        files = {name: [image if isinstance(image, SpatialImage) else Path(image)] for name, image in named.items()}
+        name, taken = case_name(files[next(iter(task.channels))][0]), {case.name for case in cases}
+        cases.append(Case(next(path.name for path in numbered(Path(name)) if path.name not in taken), files))
+    return cases
+
+
+def _place(out: Path, cases: Sequence[Case], task: Task) -> Path:
+    """The mask's file or the masks' folder, if nothing is lost by writing there."""
+    if out.suffix == ".dcm":
+        if not all(isinstance(each, Series) for role in task.channels for each in cases[0].files.get(role, ())):
+            raise UsageError(f"{out} would be a DICOM SEG, which needs a DICOM series as its source. Use .nii.gz.")
+        out = out.with_suffix(".nii.gz")
     if image_suffix(out) and len(cases) > 1:
         raise UsageError(f"{out} is one file, but there are {len(cases)} cases. Give a folder.")
     if not image_suffix(out) and out.is_file():
@@ -77,12 +100,13 @@ def _require_room(cases: Sequence[Case], out: Path) -> None:
     for mask in [out] if image_suffix(out) else [out / f"{case.name}{MASK_ENDING}" for case in cases]:
         if mask.resolve() in scans:
             raise UsageError(f"{mask} is one of the scans, and would be lost. Give the mask another name.")
+    return out
 
 
 @dataclass(frozen=True)
 class _Batch:
     model: Model
-    out: Path
+    out: Path | None
     names: set[str]
     overlay: bool
     maps: bool
@@ -91,6 +115,8 @@ class _Batch:
         name, task = case.name, self.model.task
         try:
             sources = case.scans_to_segment(task)
+            if self.out is None:
+                return self.model.predict([read_volume(source) for source in sources]).in_memory(name)
             stamp = Stamp.of(sources, self.model.digest)
             if image_suffix(self.out):
                 path, earlier = self.out, Earlier.at(self.out)

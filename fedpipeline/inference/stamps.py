@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+from nibabel.spatialimages import SpatialImage
 
 from fedpipeline import __version__
 from fedpipeline.errors import InputError
@@ -35,6 +36,9 @@ class Stamp:
 
     @classmethod
     def of(cls, scans: Sequence[Source], model: str = "") -> Self:
+        if images := [read_volume(scan) for scan in scans if isinstance(scan, SpatialImage)]:
+            content = _digest(np.ascontiguousarray(part).data for each in images for part in (each.voxels, each.affine))
+            return cls(content, content, model)
         files = [path for scan in scans for path in files_of(scan)]
         units = [sidecar(scan) for scan in scans if isinstance(scan, Path) and sidecar(scan).is_file()]
         try:

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedpipeline.networks.strict import StrictNetwork
 from fedpipeline.networks.threshnet import ThreshNet
 
 
-class Refiner(nn.Module):
+class Refiner(StrictNetwork):
     """Turns slabs into class probabilities: a frozen ThreshNet, then three passes of one network.
 
     Args:

@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedpipeline.networks.layers import Layer
+from fedpipeline.networks.strict import StrictNetwork
 
 DEPTHS = (1, 1, 2, 2, 2)  # convolutions at each scale, in the encoder and in the decoder alike
 STEPS = (-3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0)  # whole standard units; inputs hold their inverse hyperbolic sines
 
 
-class SUMNet(nn.Module):
+class SUMNet(StrictNetwork):
     """Turns slabs, whose sides are multiples of 32, into class probabilities.
 
     Args:

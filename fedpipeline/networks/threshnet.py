@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedpipeline.networks.strict import StrictNetwork
 
-class ThreshNet(nn.Module):
+
+class ThreshNet(StrictNetwork):
     """Looks at a slice and the current masks, and values each lower and upper level of each class.
 
     Args:

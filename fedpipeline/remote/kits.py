@@ -18,6 +18,7 @@ from fedpipeline.tasks import TISSUES
 
 FORMAT = 1
 SERVER = "server"
+FIRST_WEIGHTS = "start.pt"
 ENCRYPTION_KEYS = "context.tenseal"
 
 

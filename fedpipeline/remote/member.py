@@ -24,7 +24,7 @@ from fedpipeline.remote.wire import Answer, Hello, Order
 # The settings that a site takes from the server: numbers, and choices from fixed lists.
 SERVERS_CHOICE = {
     *("strategy", "weighted", "proximal", "trim", "matching", "discriminators", "batch_norm", "transposed", "planes"),
-    *("rounds", "patience", "local_epochs", "first_epochs", "steps", "validate_every", "seed", "compare"),
+    *("rounds", "patience", "local_epochs", "first_epochs", "steps", "validate_every", "seed", "compare", "rate"),
 }
 
 
@@ -82,10 +82,11 @@ class Member:
         return Sealer(read_keys(self.kit.folder / ENCRYPTION_KEYS), self.experiment.start.models)
 
     def _reply(self, order: Order, models: Models) -> Reply:
-        if order.action == "alone":
-            return Reply(scores=self.experiment.train_alone(order.round, self.site.aborted)[self.name])
         if _names(models) != _names(self.experiment.start.models):
             raise RunError("The server's weights do not fit this site's bundles.")
+        if order.action == "alone":
+            self.experiment.start = State(models=models, widths=order.widths)
+            return Reply(scores=self.experiment.train_alone(order.round, self.site.aborted)[self.name])
         if order.action == "keep":
             self._keep(order, models)
             return Reply()
@@ -105,7 +106,7 @@ class Member:
         scores = history[-1]["sites"].get(self.name, {}).get("validation") if history else None
         scores = scores or self.site.answer(replace(request, widths=order.widths)).scores
         experiment.metrics["rounds"], experiment.metrics["sites"][self.name]["federated"] = history, scores
-        if experiment.settings.compare:
+        if experiment.folder.load("alone"):
             experiment.train_alone(order.round, self.site.aborted)  # it resumes, so it is rarely more than a reading
         state = State(models=models, round=order.round, widths=order.widths)
         experiment.write_bundles(state, subjects=list(order.subjects.values()))

@@ -1,15 +1,16 @@
 """`provision`: make a kit for each party. It reads no scan."""
 
+import io
 import re
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from fedpipeline.errors import UsageError
-from fedpipeline.federation.settings import SiteSettings, checked
-from fedpipeline.federation.settings_file import read_file
+from fedpipeline.federation.settings import Settings, SiteSettings, checked
+from fedpipeline.federation.settings_file import read_file, with_inherited
 from fedpipeline.remote.certificates import Authority
-from fedpipeline.remote.kits import ENCRYPTION_KEYS, SERVER, Card, Kit
+from fedpipeline.remote.kits import ENCRYPTION_KEYS, FIRST_WEIGHTS, SERVER, Card, Kit
 from fedpipeline.storage import AnyPath, numbered, write_private
 
 PORT = 8002
@@ -28,7 +29,7 @@ def provision(file: AnyPath, *, host: str, out: AnyPath, port: int = PORT) -> li
         port: the one TCP port that the server listens on.
     """
     file, out = Path(file), Path(out)
-    settings = checked(read_file(file), file)
+    settings = checked(with_inherited(read_file(file)), file)
     settings.require_enough_sites()
     try:
         card = Card(site=None, host=host, port=port, apart=any(site.start_from for site in settings.sites.values()))
@@ -36,6 +37,8 @@ def provision(file: AnyPath, *, host: str, out: AnyPath, port: int = PORT) -> li
         raise UsageError(f"'{host}:{port}' is no address. Give a host name or IPv4 address, and a port.") from error
     if out.exists() and not (out / AUTHORITY).is_dir() and (out.is_file() or any(out.iterdir())):
         raise UsageError(f"{out} holds other things than kits. Choose another --out.")
+    start = _first_weights(settings) if settings.start_from else None
+    settings = settings.model_copy(update={"start_from": None})
     keys = _encryption_keys(out / AUTHORITY) if settings.secure_aggregation else {}
 
     nameless = {  # patterns may hold the names of folders
@@ -53,7 +56,19 @@ def provision(file: AnyPath, *, host: str, out: AnyPath, port: int = PORT) -> li
         if keys:
             write_private(kit.folder / ENCRYPTION_KEYS, keys[kit.credentials.role])
         kit.write()
+    (out / SERVER / FIRST_WEIGHTS).unlink(missing_ok=True)
+    if start:
+        write_private(out / SERVER / FIRST_WEIGHTS, start)
     return [kit.folder for kit in kits]
+
+
+def _first_weights(settings: Settings) -> bytes:
+    import torch
+
+    from fedpipeline.federation.recipe import Recipe
+
+    torch.save(vars(Recipe(settings).first_state()), content := io.BytesIO())
+    return content.getvalue()
 
 
 def _folders(out: Path, sites: list[str]) -> dict[str, Path]:

@@ -16,11 +16,12 @@ from fedpipeline.federation.run_folder import RunFolder
 from fedpipeline.federation.runner import Run, quiet_libraries
 from fedpipeline.federation.strategies import FedAvg, State
 from fedpipeline.remote.cells import listening
-from fedpipeline.remote.kits import ENCRYPTION_KEYS, Kit, terms_of
+from fedpipeline.remote.kits import ENCRYPTION_KEYS, FIRST_WEIGHTS, Kit, terms_of
 from fedpipeline.remote.member import SERVERS_CHOICE
 from fedpipeline.remote.transport import NetworkTransport
 from fedpipeline.remote.wire import Welcome
 from fedpipeline.storage import AnyPath, numbered, write_text
+from fedpipeline.training.weights import read_tensors
 
 RETURN_SECONDS = 30.0  # the least that a resumed run waits for its sites
 COLLECTION_SECONDS = 120.0  # the least that a finished run waits for them to take the result
@@ -98,6 +99,8 @@ class _Served(Experiment):
     ) -> None:
         super().__init__(recipe, folder, progress)
         self.transport = transport
+        if (kit.folder / FIRST_WEIGHTS).exists():
+            self.start = State(**read_tensors(kit.folder / FIRST_WEIGHTS))
         if self.settings.secure_aggregation:
             from fedpipeline.remote.encryption import SealedAverage, read_keys
 
@@ -135,7 +138,8 @@ class _Served(Experiment):
     def _compare(self, state: State) -> None:
         """Each site trains alone by itself, so those weights never travel."""
         self.progress.note("Each site now trains alone, for comparison.")
-        orders: Any = dict.fromkeys(self.transport.joined, ({"action": "alone", "round": state.round}, {}))
+        fields = {"action": "alone", "round": state.round, "widths": self.start.widths}
+        orders = dict.fromkeys(self.transport.joined, (fields, self.start.models))
         deadline = self.settings.deadline and self.settings.deadline * (state.round + 1)
         for site, reply in self.transport.order(orders, deadline=deadline).items():
             if isinstance(reply, Reply):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from nibabel.spatialimages import SpatialImage
 
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.imaging.cases import Case, case_name, find_cases
@@ -17,6 +18,7 @@ from fedpipeline.storage import AnyPath
 from fedpipeline.tasks import TISSUE, TISSUES, Task, title
 
 ClassScores = dict[str, dict[str, float]]
+Masks = Path | SpatialImage
 
 
 @dataclass(frozen=True)
@@ -29,22 +31,30 @@ class Evaluation:
     not_predicted: list[str]
 
 
-def evaluate(predictions: AnyPath, truth: AnyPath, *, classes: Sequence[str] | None = None) -> Evaluation:
+def evaluate(
+    predictions: AnyPath | SpatialImage, truth: AnyPath | SpatialImage, *, classes: Sequence[str] | None = None
+) -> Evaluation:
     """Score a mask against a label, or a folder of masks against the labels of the same names.
 
-    `classes` names the values 1, 2 and so on. By default they are those that `segment` noted in the masks.
+    Args:
+        predictions: a mask, as a file or a nibabel image, or a folder of masks.
+        truth: likewise, or a site's folder.
+        classes: the names of the values 1, 2 and so on. By default they are those that `segment` noted in the masks.
     """
-    predicted = _masks(Path(predictions), TISSUE)
-    task = Task(name="stroke", classes=classes, channels={}) if classes else _task_of(predicted, Path(truth))
-    true = _masks(Path(truth), task)
-    if Path(predictions).is_file() and len(true) == 1 and not _names_a_case(Path(predictions), Path(truth)):
+    ours, theirs = (each if isinstance(each, SpatialImage) else Path(each) for each in (predictions, truth))
+    predicted = _masks(ours, TISSUE)
+    task = Task(name="stroke", classes=classes, channels={}) if classes else _task_of(predicted, theirs)
+    true = _masks(theirs, task)
+    # A lone mask meets a lone label whatever their names, unless `segment` named it and the truth is a folder.
+    named = _is_folder(theirs) and isinstance(ours, Path) and ours.name.endswith("_dseg.nii.gz")
+    if not _is_folder(ours) and len(true) == 1 and not named:
         true = {name: next(iter(true.values())) for name in predicted}
     cases, failed = {}, {}
     for name, case in predicted.items():
         try:
             if name not in true:
-                raise InputError(f"{truth} holds no label for {name}. Masks and labels are paired by name.")
-            if Path(predictions).is_dir() and predictions != truth and _same_file(case, true[name]):
+                raise InputError(f"The truth holds no label for {name}. Masks and labels are paired by name.")
+            if _is_folder(ours) and ours != theirs and _files(case) == _files(true[name]):
                 raise InputError(f"the only label for {name} in {truth} is the mask itself. Give the true labels.")
             cases[name] = _score(case, true[name], task)
         except InputError as error:
@@ -53,40 +63,35 @@ def evaluate(predictions: AnyPath, truth: AnyPath, *, classes: Sequence[str] | N
     return Evaluation(cases, mean, failed, sorted(true.keys() - predicted.keys()))
 
 
-def _names_a_case(prediction: Path, truth: Path) -> bool:
-    """Whether a lone mask must be paired by name: `segment` named it after its case, and the truth is a folder."""
-    return truth.is_dir() and prediction.name.endswith("_dseg.nii.gz")
+def _is_folder(masks: Masks) -> bool:
+    return isinstance(masks, Path) and masks.is_dir()
 
 
-def _same_file(predicted: Case, true: Case) -> bool:
-    return LABEL in true.files and _first_label(predicted).resolve() == _first_label(true).resolve()
+def _files(case: Case) -> list[Path]:
+    return [path.resolve() for source in case.files.get(LABEL, ()) for path in files_of(source)]
 
 
-def _first_label(case: Case) -> Path:
-    return files_of(case.files[LABEL][0])[-1]
-
-
-def _masks(path: Path, task: Task) -> dict[str, Case]:
-    if path.is_file():
-        return {case_name(path): Case(case_name(path), {LABEL: [path]})}
-    if not path.exists():
-        raise UsageError(f"{path}: no such file or folder. Check the path.")
-    listing = replace(Listing.of(path), series=[])
-    masks = [case for case in find_cases(path, task, listing) if case.labelled]
-    cases = [] if masks else find_cases(path, TISSUE, listing)
+def _masks(given: Masks, task: Task) -> dict[str, Case]:
+    if isinstance(given, SpatialImage) or given.is_file():
+        return {case_name(given): Case(case_name(given), {LABEL: [given]})}
+    if not given.exists():
+        raise UsageError(f"{given}: no such file or folder. Check the path.")
+    listing = Listing.of(given)
+    masks = [case for case in find_cases(given, task, listing) if case.labelled]
     # Where no file is named as a label, as in nnU-Net's output, every image is a mask.
+    cases = [] if masks else find_cases(given, TISSUE, replace(listing, series=[]))
     masks = masks or [Case(case.name, {LABEL: case.files["t1"]}, case.values) for case in cases if "t1" in case.files]
     if not masks:
-        raise UsageError(f"{path} holds no mask. Give a folder of images, such as .nii.gz.")
+        raise UsageError(f"{given} holds no mask. Give a folder of images, such as .nii.gz.")
     return {case.name: case for case in masks}
 
 
-def _task_of(predicted: Mapping[str, Case], truth: Path) -> Task:
+def _task_of(predicted: Mapping[str, Case], truth: Masks) -> Task:
     """What the masks' headers say. Other tools' masks are tissue if a 3 occurs, and else just numbered."""
     highest = 1
     for case in [*predicted.values(), *_masks(truth, TISSUE).values()]:
         try:
-            mask = read_label(_first_label(case))
+            mask = read_label(case.files[LABEL][0])
         except InputError:
             continue  # scoring names it
         if noted := classes_of(mask):

@@ -1,16 +1,93 @@
 """`report.html`: one file that opens offline."""
 
-from collections.abc import Mapping
+import base64
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
+from PIL import Image
 
-from fedpipeline.reporting.summary import closing_table
+from fedpipeline.imaging.overlay import COLOURS
+from fedpipeline.reporting.curves import SITE_COLOURS, learning_curves
+from fedpipeline.reporting.summary import ARMS, closing_table, site_dice
 from fedpipeline.storage import write_text
+from fedpipeline.tasks import Task, title
+
+NOISE = 0.005  # a smaller difference in mean Dice is not called a gain or a loss
 
 
-def write_report(path: Path, metrics: Mapping[str, Any], settings: str) -> None:
-    template = Environment(loader=PackageLoader(__package__, "."), autoescape=True).get_template("report.html")
-    title, header, sections = closing_table(metrics)
-    write_text(path, template.render(title=title, header=header, sections=sections, metrics=metrics, settings=settings))
+@dataclass(frozen=True)
+class Shown:
+    """A case: for each kind of mask, its three planes."""
+
+    caption: str
+    rows: Mapping[str, Sequence[Image.Image]]
+
+
+@dataclass(frozen=True)
+class Pictures:
+    cases: Sequence[Shown]
+    steps: Sequence[Image.Image]
+
+
+def write_report(path: Path, metrics: Mapping[str, Any], settings: str, pictures: Pictures | None = None) -> None:
+    environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
+    environment.filters["embedded"] = _embedded
+    heading, header, sections = closing_table(metrics)
+    values = Task(name=metrics["task"], classes=metrics["classes"], channels={}).values
+    page = environment.get_template("report.html").render(
+        metrics=metrics,
+        gains=list(_gains(metrics)),
+        table={"heading": heading, "header": header, "sections": sections},
+        curves=learning_curves(metrics),
+        site_colours=dict(zip(metrics["sites"], SITE_COLOURS * len(metrics["sites"]), strict=False)),
+        attendance=list(_attendance(metrics)),
+        pictures=pictures,
+        class_colours={title(name): COLOURS[(value - 1) % len(COLOURS)] for name, value in values.items()},
+        settings=settings,
+    )
+    write_text(path, page)
+
+
+def _gains(metrics: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Each site's Dice, as a mean over the classes, and what it says."""
+    for name, site in metrics["sites"].items():
+        rows = {arm: row[: len(metrics["classes"])] for arm, row in site_dice(metrics, site).items() if arm in ARMS}
+        dice = {arm: mean(each or 0 for each in row) for arm, row in rows.items()}
+        if "federated" not in dice:
+            verdict = "Unknown: it " + ("sent no scores" if site["validate"] else "has no validation subject")
+        elif "alone" not in dice:
+            verdict = "Not measured"
+        else:
+            gain = dice["federated"] - dice["alone"]
+            verdict = f"{'Yes' if gain > NOISE else 'No' if gain < -NOISE else 'No clear change'}: {gain:+.3f}"
+        yield {"site": name, "subjects": site["validate"], "dice": dice, "verdict": verdict}
+
+
+def _attendance(metrics: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """A networked site knows who else took part, but not what they sent."""
+    rounds = metrics["rounds"]
+    for name in dict.fromkeys(name for record in rounds for name in (*record["sites"], *record["absent"])):
+        own = [record["sites"][name] for record in rounds if record["sites"].get(name)]
+        reasons: dict[str, list[int]] = {}
+        for record in rounds:
+            if name not in record["sites"]:
+                reasons.setdefault(record["absent"].get(name, "it was not a member"), []).append(record["round"])
+        yield {
+            "site": name,
+            "present": [name in record["sites"] for record in rounds],
+            "reasons": reasons,
+            **{key: sum(each[key] for each in own) for key in ("bytes_up", "bytes_down")},
+        }
+
+
+def _embedded(picture: Image.Image | str) -> str:
+    """A picture, or the text of an SVG, as a URL that holds it."""
+    if isinstance(picture, str):
+        return f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}"
+    picture.save(content := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"

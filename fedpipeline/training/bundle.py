@@ -1,7 +1,6 @@
 """A bundle with its settings: the one source of a model's network, trainer and stored form."""
 
 import json
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
@@ -66,7 +65,7 @@ class Bundle:
             write_text(folder / f"configs/{name}.json", json.dumps(self.config(name), indent=2) + "\n")
         metadata = self._metadata(slicing.channel_names) | {"data_source": origin, "eval_metrics": dict(scores)}
         write_text(folder / "configs/metadata.json", json.dumps(metadata, indent=2) + "\n")
-        shutil.copyfile(self.root / "configs/logging.conf", folder / "configs/logging.conf")
+        write_text(folder / "configs/logging.conf", (self.root / "configs/logging.conf").read_text("utf-8"))
         card = (self.root / "docs/README.md").read_text("utf-8").partition(WEIGHTS_HEADING)[0]
         write_text(folder / "docs/README.md", f"{card}{WEIGHTS_HEADING}\n{origin}\n")
         write_tensors(folder / "models/model.pt", copy_of(weights))

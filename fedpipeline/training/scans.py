@@ -18,6 +18,7 @@ from fedpipeline.imaging.volume import read_volume
 from fedpipeline.inference.outputs import Outputs, Prediction
 from fedpipeline.inference.stamps import MASK_ENDING, Stamp, free_name
 from fedpipeline.tasks import Task
+from fedpipeline.training.hardware import place
 
 Item = dict[str, Any]
 
@@ -31,13 +32,14 @@ class Conformd(TaskTransform):
     """Read the files at `image` and conform them to (channel, X, Y, Z), keeping the first `scan` and its `geometry`."""
 
     def __call__(self, data: Item) -> Item:
-        scans = [read_volume(source) for source in scans_of(data)]
+        sources = scans_of(data, self.task)
+        scans = [read_volume(source) for source in sources]
         image, geometry = conform(scans, self.task)
         return {
             **data,
             "image": torch.from_numpy(image),
             "scan": scans[0],
-            "sources": scans_of(data),
+            "sources": sources,
             "geometry": geometry,
         }
 
@@ -59,6 +61,7 @@ class PlaneInferer(Inferer):
     @torch.no_grad()
     def __call__(self, inputs: Tensor, network: nn.Module, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         device = next(network.parameters()).device
+        place(network, device)  # MONAI Label builds the network without `place`
 
         def run(slabs: np.ndarray) -> np.ndarray:
             return np.asarray(network(torch.from_numpy(slabs).to(device)).cpu())
@@ -71,26 +74,41 @@ class Restored(TaskTransform):
     """Turn the probabilities at `pred` into a mask on the scan's own grid, and keep them as `probabilities`."""
 
     def __call__(self, data: Item) -> Item:
-        probabilities = np.asarray(data["pred"])
+        probabilities = np.asarray(data["pred"].cpu())
         mask = restore(probabilities, data["geometry"], self.task.mask_values)
         return {**data, "pred": mask, "probabilities": probabilities}
 
 
 class SaveMaskd(TaskTransform):
-    """Write `pred` as `<case>_dseg.nii.gz`, as `segment` does. A mask that fails its check is written, then raised."""
+    """Write `pred` as `<case>_dseg.nii.gz`, as `segment` does. A mask that fails its check is written, then raised.
+
+    MONAI Label writes the mask itself, so under it this only hands over what its writer needs.
+    """
 
     def __init__(self, task: Task, output_dir: str | Path) -> None:
         super().__init__(task)
         self.output_dir = Path(output_dir)
 
     def __call__(self, data: Item) -> Item:
-        scan, stamp = data["scan"], Stamp.of(data["sources"])
+        scan, image = data["scan"], np.asarray(data["image"])
+        prediction = Prediction(self.task, scan, image, data["geometry"], data["probabilities"], data["pred"])
+        if "image_path" in data:
+            return data | _for_monai_label(prediction)
+        stamp = Stamp.of(data["sources"])
         name, earlier = free_name(self.output_dir, data.get("name") or case_name(scan.path), stamp)
         if earlier:
             earlier.require_replaceable()
-        image = np.asarray(data["image"])
-        prediction = Prediction(self.task, scan, image, data["geometry"], data["probabilities"], data["pred"])
         outputs = Outputs.beside(self.output_dir / f"{name}{MASK_ENDING}", data["sources"][0], self.task)
         if problem := outputs.write(name, prediction, stamp).problem:
             raise InputError(f"{outputs.mask} failed its quality check: {problem}")
         return data
+
+
+def _for_monai_label(prediction: Prediction) -> Item:
+    """It names values by their output channel, and passes `result` on to the client."""
+    outcome = prediction.in_memory("")
+    return {
+        "pred": np.searchsorted(prediction.task.mask_values, prediction.mask).astype(np.uint8)[None],
+        "image_meta_dict": {"original_affine": prediction.scan.affine_mm},
+        "result": {"volumes": outcome.volumes, "quality": outcome.problem or "ok"},
+    }

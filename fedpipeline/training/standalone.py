@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from monai.bundle import ConfigWorkflow
-from monai.engines import SupervisedEvaluator, SupervisedTrainer
+from monai.engines import SupervisedEvaluator
 
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.imaging.cases import Case, find_scans
@@ -19,7 +19,9 @@ from fedpipeline.imaging.inspection import require_sound
 from fedpipeline.imaging.simulation import simulate_hospital
 from fedpipeline.storage import numbered
 from fedpipeline.tasks import Task
+from fedpipeline.training import in_place
 from fedpipeline.training.bundle import Bundle, complete, without_copy
+from fedpipeline.training.trainer import SliceTrainer
 from fedpipeline.training.weights import copy_of, read_tensors
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,8 @@ def bundle_root() -> str:
 
 def cohort_in(dataset_dir: str | Path | None, task: Task) -> Cohort:
     """The subjects in a folder or, for None, those of a simulated hospital."""
+    if given := in_place.given_cohort(_running_config()):
+        return given
     cohort = find_cohort(folder := _folder(dataset_dir, task), task)
     notes, _in_use[:] = require_sound({str(folder): cohort}, task)
     for note in notes:
@@ -57,7 +61,7 @@ def scans_in(dataset_dir: str | Path | None, task: Task) -> list[Record]:
 def report(evaluator: SupervisedEvaluator, cohort: Cohort) -> dict[str, float]:
     """Validate, and print the scores."""
     if not cohort.validate:
-        log.info("There is only one subject, so there is no validation.")
+        log.info("No subject is kept for validation.")
         return {}
     evaluator.run()
     scores = {name: round(value, 4) for name, value in evaluator.state.metrics.items()}
@@ -68,26 +72,32 @@ def report(evaluator: SupervisedEvaluator, cohort: Cohort) -> dict[str, float]:
 def train_alone(
     name: str,
     *,
-    trainer: SupervisedTrainer,
+    trainer: SliceTrainer,
     evaluator: SupervisedEvaluator,
     cohort: Cohort,
     root: str,
     output_dir: str | None,
 ) -> None:
-    """Train, validate and store a new bundle under `output_dir`. The running bundle is left as it is."""
-    out = Path(output_dir) if output_dir else next(path for path in numbered(Path("runs", name)) if not path.exists())
-    if (out / "bundles").exists():
-        raise UsageError(f"{out} already holds bundles. Give another --output_dir.")
-    running = _running_workflow().parser.get()
+    """Train, validate and store a new bundle under `output_dir`. Only MONAI Label changes the running bundle."""
+    running = _running_config()
+    if served := bool(in_place.given_cohort(running)) and not output_dir:
+        in_place.prepare(trainer, folder := Path(root), Task.of(running))
+    else:
+        out = Path(output_dir or next(path for path in numbered(Path("runs", name)) if not path.exists()))
+        if (out / "bundles").exists():
+            raise UsageError(f"{out} already holds bundles. Give another --output_dir.")
+        folder = out / "bundles" / name
     trainer.run()
     scores, weights = report(evaluator, cohort), copy_of(trainer.network.state_dict())
     data = "simulated subjects" if cohort.simulated else "subjects"
-    origin = f"Trained by this bundle's train.json on {len(trainer.data_loader.subjects)} {data}."  # type: ignore[union-attr]
+    origin = f"Trained by this bundle's train.json on {len(trainer.data_loader.subjects)} {data}."
+    if served:
+        origin = f"{Bundle(folder).config('metadata')['data_source']} Then, in MONAI Label: {origin}"
     bundle = Bundle(Path(root), {key: running[key] for key in running["stored_settings"]})
-    bundle.write(out / "bundles" / name, weights, origin=origin, scores=scores)
+    bundle.write(folder, weights, origin=origin, scores=scores)
     if name == "threshnet":
-        _refresh_refiner(bundle, weights, out, origin)
-    log.info("Saved under %s.", out / "bundles")
+        _refresh_refiner(bundle, weights, folder.parent / "refiner", origin)
+    log.info("Saved under %s.", folder.parent)
 
 
 def _refresh_refiner(threshnet: Bundle, weights: Mapping[str, Any], out: Path, origin: str) -> None:
@@ -99,7 +109,15 @@ def _refresh_refiner(threshnet: Bundle, weights: Mapping[str, Any], out: Path, o
     if (ours["sizes"], ours["classes"]) == (theirs["threshnet_sizes"], theirs["classes"]):
         models = {"threshnet": dict(weights), "refiner": without_copy(read_tensors(refiner.root / "models/model.pt"))}
         origin = f"The refiner: {refiner.config('metadata')['data_source']} Its ThreshNet was replaced: {origin}"
-        refiner.write(out / "bundles/refiner", complete("refiner", models), origin=origin, scores={})
+        refiner.write(out, complete("refiner", models), origin=origin, scores={})
+
+
+def _running_config() -> dict[str, Any]:
+    """Empty where a bare parser reads the config."""
+    try:
+        return dict(_running_workflow().parser.get())
+    except UsageError:
+        return {}
 
 
 def _running_workflow() -> ConfigWorkflow:

@@ -69,6 +69,11 @@ class SliceTrainer(SupervisedTrainer):
         """The share of the schedule that is done."""
         return float(self.state.iteration / (self.epochs * self.state.epoch_length))
 
+    def scale_rates(self, factor: float) -> None:
+        self.peak_rates = [rate * factor for rate in self.peak_rates]
+        for group, rate in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
+            group["lr"] = rate
+
     def go_to_epoch(self, epoch: int) -> None:
         self.state.epoch, self.state.iteration = epoch, epoch * self.state.epoch_length
 

@@ -77,6 +77,7 @@ def test_a_killed_server_and_site_end_with_the_embedded_runs_weights(run, federa
     audit = [json.loads(line) for line in (tmp_path / "a/audit.jsonl").read_text().splitlines()]
     assert {entry["kind"] for entry in audit} == {"hello", "poll", "answer"}
     assert sum("weights" in entry for entry in audit) >= 4
+    assert ["image/png" in (tmp_path / name / "report.html").read_text() for name in ("a", "server")] == [True, False]
     assert start("server", "serve", kit).wait() == 2  # finished, and so never replaced unasked
 
 

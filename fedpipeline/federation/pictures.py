@@ -1,0 +1,72 @@
+"""The report's pictures: a run's final model on the validation scans that are on this machine."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import mean
+
+import numpy as np
+import torch
+from PIL import Image
+
+from fedpipeline.imaging.cohort import Cohort, load_record
+from fedpipeline.imaging.conform import restore
+from fedpipeline.imaging.overlay import painted, three_planes
+from fedpipeline.imaging.resampling import sides
+from fedpipeline.imaging.slices import AXIS, stacked
+from fedpipeline.imaging.subjects import Subject
+from fedpipeline.imaging.volume import Volume
+from fedpipeline.inference.model import Model
+from fedpipeline.networks import ThreshNet
+from fedpipeline.reporting.metrics import overlap_scores
+from fedpipeline.reporting.report import Pictures, Shown
+from fedpipeline.training.bundle import Bundle
+from fedpipeline.training.weights import load_weights
+
+
+def pictures_of(run: Path, cohorts: Mapping[str, Cohort], *, threads: int) -> Pictures | None:
+    """They show conformed scans, which hold the brain and no face."""
+    model, scored = Model(run, threads=threads), []
+    for site, cohort in cohorts.items():
+        for record in cohort.validate:
+            subject = load_record(record, model.task)
+            mask, truth = restore(model.probabilities(subject.image), subject.geometry), subject.truth
+            classes = range(1, len(model.task.classes) + 1)
+            dice = mean(overlap_scores(mask == each, truth == each)["dice"] for each in classes)
+            scored.append((dice, f"{record['name']} at {site}", subject))
+    if not scored:
+        return None
+    scored.sort(key=lambda each: (any(each[2].volumes_ml.values()), each[0]))  # an empty truth makes no best case
+    best, worst = scored[-1], min(scored, key=lambda each: each[0])
+    cases, steps = [], []
+    for rank, (dice, name, subject) in ({"Only": best} if best is worst else {"Best": best, "Worst": worst}).items():
+        mask, values = model.probabilities(subject.image).argmax(0), model.task.mask_values
+        scan = Volume(subject.image[0], np.diag([*_spacing(subject), 1]), Path())
+        through = subject.label if subject.label.any() else mask
+        truth, predicted = three_planes(scan, [values[subject.label], values[mask]], through=through)
+        cases.append(Shown(f"{rank} case: {name}, mean Dice {dice:.3f}", {"truth": truth, "model": predicted}))
+        if model.task.name == "tissue" and not steps:
+            steps = _steps(run, model, subject, mask)
+    return Pictures(cases, steps)
+
+
+def _spacing(subject: Subject) -> np.ndarray:
+    return np.asarray(subject.geometry.spacing * sides(subject.geometry.box) / subject.shape)
+
+
+@torch.no_grad()
+def _steps(run: Path, model: Model, subject: Subject, refined: np.ndarray) -> list[Image.Image]:
+    """ThreshNet's mask after each of its steps on the middle slice, and then the refiner's."""
+    root, plane = run / "bundles/threshnet", model.slicing.planes[0]
+    network = load_weights(Bundle(root).network(), root / "models/model.pt").eval()
+    assert isinstance(network, ThreshNet)
+    index = subject.shape[AXIS[plane]] // 2
+    grey = stacked(subject.image[0], plane)[index]
+    padded = torch.from_numpy(model.slicing.slab(subject.image, plane, index)[None, model.slicing.centre])
+    view, maximum = network.observe(padded)
+    actions, masks = network.blank(view), []
+    for _ in range(network.steps):
+        actions = network.q_values(view, actions).argmax(3)
+        masks.append(network.one_hot(network.threshold(padded / maximum, actions))[0].argmax(0).numpy())
+    spacing, values = np.delete(_spacing(subject), AXIS[plane]), model.task.mask_values
+    masks.append(stacked(refined, plane)[index])
+    return [painted(grey / 1.15, values[mask[: grey.shape[0], : grey.shape[1]]], spacing) for mask in masks]

@@ -1,0 +1,28 @@
+"""`label`: replace this process with a MONAI Label server on loopback."""
+
+import json
+import os
+import socket
+from pathlib import Path
+from typing import NoReturn
+
+from fedpipeline.errors import RunError, UsageError
+from fedpipeline.labelling import environment
+
+HOST = "127.0.0.1"
+
+
+def launch(site: Path, *, model: Path | None, task: str | None, port: int) -> NoReturn:
+    if not site.is_dir():
+        raise UsageError(f"{site}: no such folder. Check the path.")
+    python = environment.python()
+    try:
+        socket.create_server((HOST, port)).close()
+    except (OSError, OverflowError) as error:
+        raise RunError(f"Cannot listen on {HOST}:{port} ({error}). Choose another --port.") from error
+    # By default MONAI Label lets any web page that the user has open read the scans.
+    variables = os.environ | {"MONAI_LABEL_CORS_ORIGINS": json.dumps([f"http://{HOST}:{port}"])}
+    options = json.dumps(
+        {"site": str(site.resolve()), "model": model and str(model.resolve()), "task": task, "port": port}
+    )
+    os.execve(python, [str(python), "-P", "-m", "fedpipeline.labelling.server", options], variables)

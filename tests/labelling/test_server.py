@@ -1,0 +1,148 @@
+"""The real MONAI Label server, over HTTP, as 3D Slicer drives it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import nibabel as nib
+import numpy as np
+import pytest
+import requests
+import torch
+from scipy.spatial.transform import Rotation
+
+import fedpipeline
+from benchmarks.parties import free_port
+from fedpipeline.imaging.cohort import find_cohort, load_record
+from fedpipeline.imaging.volume import read_volume
+from fedpipeline.labelling import environment
+from fedpipeline.machine import shipped_bundle
+from fedpipeline.tasks import TISSUE
+from tests.phantoms import dice, make_site, make_stroke_site, save, voxels_of
+
+# PyPI's torchvision does not import beside a CPU-only torch, which lacks the operators that it declares.
+SHIM = """import sys, types
+sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def label_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(environment.VARIABLE, os.environ.get(environment.VARIABLE, f"{sys.prefix}-label"))
+        if not (environment.folder() / "ready").exists():
+            subprocess.run([sys.executable, "-m", "fedpipeline", "label", "--setup"], check=True)
+        (shims := tmp_path_factory.mktemp("shim") / "sitecustomize.py").write_text(SHIM)
+        patch.setenv("PYTHONPATH", str(shims.parent), prepend=os.pathsep)
+        yield
+
+
+class Client:
+    def __init__(self, port, folder):
+        self.url, self.folder = f"http://127.0.0.1:{port}", folder
+
+    def call(self, method, path, **options):
+        response = requests.request(method, self.url + path, timeout=300, **options)
+        assert response.ok, (self.folder / "server.log").read_text()[-4000:]
+        return response
+
+    def infer(self, model, image):
+        options = {"params": {"image": image, "output": "image"}, "data": {"params": '{"result_extension": ".nrrd"}'}}
+        (path := self.folder / "inferred.nrrd").write_bytes(self.call("post", f"/infer/{model}", **options).content)
+        return read_volume(path)
+
+    def submit(self, image, voxels, affine, names):
+        info = {"label_info": [{"name": name, "idx": number} for number, name in enumerate(names, 1)]}
+        content = save(self.folder / "label.nii.gz", voxels, affine).read_bytes()
+        files = {"label": ("label.nii.gz", content)}
+        self.call("put", "/datastore/label", params={"image": image}, data={"params": json.dumps(info)}, files=files)
+
+    def train(self, model):
+        self.call("post", f"/train/{model}", params={"run_sync": True}, json={"max_epochs": 1})
+
+
+@contextmanager
+def serving(site, folder, *options):
+    client = Client(port := free_port(), folder)
+    command = [sys.executable, "-m", "fedpipeline", "label", site, "--port", str(port), *options]
+    with (folder / "server.log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+        try:
+            while "Uvicorn running" not in (output := (folder / "server.log").read_text()):
+                assert server.poll() is None, output
+                time.sleep(0.2)
+            yield client
+        finally:
+            server.kill()
+
+
+def test_infer_correct_train_and_infer_again(brain, tmp_path):
+    turned = nib.load(brain).as_reoriented([[2, -1], [0, 1], [1, -1]])
+    affine = nib.affines.from_matvec(Rotation.from_euler("xy", [15, 8], degrees=True).as_matrix()) @ turned.affine
+    scan = save((site := tmp_path / "site") / "anna/t1.nii.gz", np.asarray(turned.dataobj), affine)
+    make_site(site, [1])
+    expected = np.asarray(fedpipeline.segment(scan)[0].image.dataobj)
+    with serving(site, tmp_path) as client:
+        info = client.call("get", "/info/", headers={"Origin": "https://example.org"})
+        assert "access-control-allow-origin" not in info.headers
+        assert {name: model["labels"] for name, model in info.json()["models"].items()} == dict.fromkeys(
+            ["refiner", "threshnet"], {"ventricular csf": 1, "grey matter": 2, "white matter": 3}
+        )
+        before = client.infer("refiner", "anna")
+        np.testing.assert_allclose(before.affine, affine, atol=1e-3)
+        assert min(dice(before.voxels == value, expected == value) for value in (1, 2, 3)) >= 0.99
+        assert dice(client.infer("threshnet", "anna").voxels == 3, expected == 3) > 0.8
+
+        corrected = np.where(expected == 1, 3, expected).astype(np.uint8)  # and saved in another order of segments
+        corrected[tuple(np.argwhere(expected == 1)[::20].T)] = 1
+        client.submit(
+            "anna",
+            np.array([0, 3, 2, 1], np.uint8)[corrected],
+            affine,
+            ["white matter", "grey matter", "ventricular csf"],
+        )
+        record = next(each for each in find_cohort(site, TISSUE, validate=[]).train if each["name"] == "anna")
+        np.testing.assert_array_equal(load_record(record, TISSUE).truth, corrected)
+
+        for model in ("threshnet", "refiner"):
+            client.train(model)
+        after = client.infer("refiner", "anna").voxels
+        assert dice(after == 3, corrected == 3) > 0.9
+        assert (after == 1).sum() < 0.7 * (before.voxels == 1).sum()
+        [run] = site.glob(".monailabel/run-*")
+        assert "on 2 subjects" in (run / "bundles/refiner/docs/README.md").read_text()
+        assert dice(np.asarray(fedpipeline.segment(scan, model=run)[0].image.dataobj) == 3, after == 3) > 0.99
+
+        upload = {"file": ("new.nii.gz", scan.read_bytes())}
+        client.call("put", "/datastore/image", params={"image": "new"}, data={"params": "{}"}, files=upload)
+        client.call("delete", "/datastore/image", params={"id": "01"})
+        shutil.copyfile(shipped_bundle("threshnet") / "models/model.pt", run / "bundles/refiner/models/model.pt")
+        assert requests.post(f"{client.url}/infer/refiner?image=anna", timeout=60).status_code == 500
+        assert (site / "new.nii.gz").read_bytes() == scan.read_bytes()
+    assert (site / "01/01_T1w.nii.gz").exists()
+
+
+def test_stroke_reads_its_other_sequences_and_trains(stroke_run, tmp_path):
+    site = make_stroke_site(tmp_path / "site", [7])
+    (label := site / "07/07_seg.nii.gz").rename(truth := tmp_path / label.name)
+    expected = np.asarray(fedpipeline.segment(site, model=stroke_run.path)[0].image.dataobj)
+    with serving(site, tmp_path, "--model", stroke_run.path) as client:
+        assert list(client.call("get", "/datastore/?output=all").json()["objects"]) == ["07"]
+        assert (client.infer("sumnet_fantom", "07").voxels != expected).sum() < 5 < expected.sum()
+        swapped = np.array([0, 2, 1], np.uint8)[voxels_of(truth)]
+        client.submit("07", swapped, nib.load(truth).affine, ["core", "penumbra"])
+        client.train("sumnet_fantom")
+        assert dice(client.infer("sumnet_fantom", "07").voxels == 2, voxels_of(truth) == 2) > 0.8
+    assert fedpipeline.evaluate(truth, site, classes=["penumbra", "core"]).mean["core"]["dice"] == 1
+
+
+def test_a_checkpoint_that_does_not_fit_is_refused_at_the_start(stroke_run, tmp_path):
+    run = shutil.copytree(stroke_run.path, tmp_path / "run")
+    torch.save({"other": torch.ones(1)}, run / "bundles/sumnet_fantom/models/model.pt")
+    command = [sys.executable, "-m", "fedpipeline", "label", tmp_path, "--model", run, "--port", str(free_port())]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1
+    assert "does not fit this SUMNet" in done.stderr
