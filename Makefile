@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/fedpipeline run-federation
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -51,10 +51,9 @@ def harass(parties: Mapping[Path, Party], *, kills: int, longest: float, seed: i
         if rounds_stored(run) < announced or len(lines) > announced:
             raise RuntimeError(f"Kill {made} lost a whole round.")
         rounds_stored(folder)
-        if not RunFolder(folder).is_over() or victim is leader:
-            victim.start()
+        victim.start()
     for party in parties.values():
-        if party.wait(1800) > 0:
+        if party.wait(1800) and "holds a finished run" not in party.output:
             raise RuntimeError(party.output)
     return made
 

@@ -1,14 +1,22 @@
+import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 import fedpipeline
 from fedpipeline.cli.commands import main
 from fedpipeline.imaging.simulation import simulate_hospital
 from tests.phantoms import make_site, make_stroke_site
+
+if (WORKER := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    # A core for each worker. Threads that share cores spend their time waiting for each other.
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[int(WORKER.removeprefix("gw")) % len(cores)]])
 
 ROOT = Path(__file__).parent.parent
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -24,39 +32,53 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def brain(tmp_path_factory):
+def once(tmp_path_factory):
+    """Call `make` on a new folder, or take what another worker's call returned."""
+    root = tmp_path_factory.getbasetemp().parent if WORKER else tmp_path_factory.getbasetemp()
+
+    def call(name, make):
+        with FileLock(root / f"{name}.lock"):
+            if not (stored := root / f"{name}.pickle").exists():
+                stored.write_bytes(pickle.dumps(make(root / name)))
+        return pickle.loads(stored.read_bytes())
+
+    return call
+
+
+def two_sites(make, settings, second):
+    def write(folder):
+        make(folder / "north", [1, 2, 3])
+        make(folder / "south", [4, 5])
+        (folder / "federation.yaml").write_text(f"{settings}sites:\n  north: north\n  {second}: south\n")
+        return folder / "federation.yaml"
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def brain(once):
     """A simulated scan of full size, beside its label."""
-    return simulate_hospital("west", tmp_path_factory.mktemp("west")) / "west-01/west-01_T1w.nii.gz"
+    return once("west", lambda folder: simulate_hospital("west", folder)) / "west-01/west-01_T1w.nii.gz"
 
 
 @pytest.fixture(scope="session")
-def federation_file(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sites")
-    make_site(folder / "north", [1, 2, 3])
-    make_site(folder / "south", [4, 5])
-    file = folder / "federation.yaml"
-    file.write_text('rounds: 4\nsteps: 10\nvalidate_every: 2\nsites:\n  north: north\n  "<b>[red]x": south\n')
-    return file
+def federation_file(once):
+    return once("sites", two_sites(make_site, "rounds: 4\nsteps: 10\nvalidate_every: 2\n", '"<b>[red]x"'))
 
 
 @pytest.fixture(scope="session")
-def run(federation_file, tmp_path_factory):
-    return fedpipeline.run_federation(federation_file, compare=True, out=tmp_path_factory.mktemp("run"))
+def run(federation_file, once):
+    return once("run", lambda folder: fedpipeline.run_federation(federation_file, compare=True, out=folder))
 
 
 @pytest.fixture(scope="session")
-def stroke_file(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stroke")
-    make_stroke_site(folder / "north", [1, 2, 3])
-    make_stroke_site(folder / "south", [4, 5])
-    file = folder / "federation.yaml"
-    file.write_text("task: stroke\nrounds: 4\nsteps: 10\nsites:\n  north: north\n  south: south\n")
-    return file
+def stroke_file(once):
+    return once("stroke", two_sites(make_stroke_site, "task: stroke\nrounds: 4\nsteps: 10\n", "south"))
 
 
 @pytest.fixture(scope="session")
-def stroke_run(stroke_file, tmp_path_factory):
-    return fedpipeline.run_federation(stroke_file, out=tmp_path_factory.mktemp("stroke-run"))
+def stroke_run(stroke_file, once):
+    return once("stroke-run", lambda folder: fedpipeline.run_federation(stroke_file, out=folder))
 
 
 @pytest.fixture

@@ -106,7 +106,9 @@ def segment(
     out: Annotated[Path, Option(help="A folder for masks and volumes.csv or, for one case, the mask's file.")],
     model: Annotated[Path | None, Option(help="A run folder.", show_default="the shipped weights")] = None,
     task: Annotated[str | None, Option(help="tissue or stroke.", show_default="the model's")] = None,
-    series: Annotated[str | None, Option(help="The DICOM series to take, by number or description.")] = None,
+    series: Annotated[
+        str | None, Option(help="The DICOM series to take, by number or description, as in 5 or 3,7.")
+    ] = None,
     overlay: Annotated[bool, Option("--overlay", help="Also write a PNG of each mask on its scan.")] = False,
     probabilities: Annotated[bool, Option("--probabilities", help="Also write each class's probability map.")] = False,
     threads: Threads = None,
@@ -174,7 +176,7 @@ def provision(
     file: Annotated[Path, Argument(help="A federation file.")],
     host: Annotated[str, Option(help="The name or IPv4 address under which the sites reach the server.")],
     out: Annotated[Path, Option(help="A folder for the kits. Use it again to add a site.")],
-    port: Annotated[int, Option(help="The server's TCP port.")] = 8002,
+    port: Annotated[int | None, Option(help="The server's TCP port.", show_default="as before, or 8002")] = None,
 ) -> None:
     """Make a kit for the server and for each site. No data are needed."""
     print(*fedpipeline.provision(file, host=host, port=port, out=out), sep="\n")
@@ -278,9 +280,14 @@ def _sites(pairs: list[str]) -> dict[str, str]:
 def _show_case(result: "Segmentation") -> None:
     from fedpipeline.inference.volumes import in_words
 
+    if result.series:
+        print(f"{result.case}: took {result.series}", file=sys.stderr)
     if result.mask:
         print(f"{result.mask}: {in_words(result.volumes)}{' (done before)' * result.skipped}", flush=True)
     for path in result.others:
         print(path, flush=True)
     if result.problem:
-        print(f"{result.case} failed{' its quality check' * bool(result.mask)}: {result.problem}", file=sys.stderr)
+        print(
+            f"{result.case} failed{', though its mask is written' * bool(result.mask)}: {result.problem}",
+            file=sys.stderr,
+        )

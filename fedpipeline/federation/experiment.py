@@ -39,7 +39,7 @@ class Experiment:
             rounds=settings.rounds,
             patience=settings.patience,
             deadline=settings.deadline,
-            quorum=settings.quorum,
+            quorum=settings.least_sites,
             validate_every=settings.validate_every,
         )
 

@@ -37,13 +37,13 @@ def pictures_of(run: Path, cohorts: Mapping[str, Cohort], *, threads: int) -> Pi
         return None
     scored.sort(key=lambda each: (any(each[2].volumes_ml.values()), each[0]))  # an empty truth makes no best case
     best, worst = scored[-1], min(scored, key=lambda each: each[0])
-    cases, steps = [], []
+    cases, steps = [], list[Image.Image]()
     for rank, (dice, name, subject) in ({"Only": best} if best is worst else {"Best": best, "Worst": worst}).items():
         mask, values = model.probabilities(subject.image).argmax(0), model.task.mask_values
         scan = Volume(subject.image[0], np.diag([*_spacing(subject), 1]), Path())
         through = subject.label if subject.label.any() else mask
-        truth, predicted = three_planes(scan, [values[subject.label], values[mask]], through=through)
-        cases.append(Shown(f"{rank} case: {name}, mean Dice {dice:.3f}", {"truth": truth, "model": predicted}))
+        rows = three_planes(scan, [values[subject.label], values[mask]], through=through)
+        cases.append(Shown(f"{rank} case: {name}, mean Dice {dice:.3f}", {"truth": rows[0], "model": rows[1]}))
         if model.task.name == "tissue" and not steps:
             steps = _steps(run, model, subject, mask)
     return Pictures(cases, steps)

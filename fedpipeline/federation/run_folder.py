@@ -41,7 +41,7 @@ class RunFolder:
             return None
         if not (file.is_file() and "versions" in read_file(file)):
             return "is neither a run nor an empty folder. Choose another --out."
-        if self.path.resolve() in (each.start_from for each in (settings, *settings.sites.values())):
+        if self.path.resolve() in (settings.start_from, *(site.start_from for site in settings.sites.values())):
             return "holds the model that a site starts from. Choose another --out."
         if overwrite:
             return None

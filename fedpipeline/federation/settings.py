@@ -173,6 +173,13 @@ class Settings(Section):
                 if k not in known
             )
 
+    @property
+    def least_sites(self) -> int | None:
+        """The quorum, where it is not the round loop's own default."""
+        if self.quorum is None and self.deadline and self.strategy in ROBUST:
+            return max(len(self.sites) // 2 + 1, 3)
+        return self.quorum
+
     def require_enough_sites(self) -> None:
         """For a whole federation. A site's own settings list that site alone."""
         if self.strategy in ROBUST and min(len(self.sites), self.quorum or 3) < 3:
@@ -187,7 +194,7 @@ def checked(content: Mapping[str, Any], source: object) -> Settings:
     """Fill in the preset's defaults, and name every mistake, as one of `source`."""
     given = {key: value for key, value in content.items() if value is not None}
     if str(given.get("secure_aggregation")).lower() in ("true", "yes", "on", "1") and given.get("task") == "stroke":
-        given = {"strategy": "fedavg", "weighted": "strategy" in given} | given  # the plain mean, without matching
+        given = given if "strategy" in given else {"strategy": "fedavg", "weighted": False} | given  # no matching
     given = {
         **DEFAULTS.get((str(given.get("task", "tissue")), str(given.get("preset", "compact"))), TISSUE_DEFAULTS),
         **(FINE_TUNING if "start_from" in given else {}),

@@ -12,8 +12,8 @@ from fedpipeline.imaging.annotations import FINAL, identifier, tag_of
 from fedpipeline.imaging.layouts import Description, Named, with_bids_entities, with_numbered_channels
 from fedpipeline.imaging.listing import Listing
 from fedpipeline.imaging.naming import LABEL, SEPARATORS, SORTING_FOLDERS, Naming, names_another_sequence, subject_in
-from fedpipeline.imaging.studies import UNFIT, series_by_role, studies_in
-from fedpipeline.imaging.volume import Source, path_of
+from fedpipeline.imaging.studies import UNFIT, Study, studies_in
+from fedpipeline.imaging.volume import Source, image_suffix, path_of
 from fedpipeline.tasks import Task
 
 STROKE_HINT = "For stroke, no weights are shipped: train some with `run-federation --task stroke`, and pass --model."
@@ -92,11 +92,16 @@ def find_cases(
         named = with_numbered_channels(sources, named, description, task)
     named = with_bids_entities(named)
     chosen: dict[Path, list[Source]] = {}
-    for home, study in studies_in(folder, listing.series, {subject for _, subject in named.values()}):
-        for role, fitting in series_by_role(study, task, series).items():
+    names = {}
+    for study in studies_in(folder, listing.series, {subject for _, subject in named.values()}):
+        if files := _conversions(study, folder, named, task):
+            if series is None:
+                continue
+            named = {path: reading for path, reading in named.items() if path not in files}
+        for role, fitting in study.by_role(task, series).items():
             # A role's series stand in the folder of their study as if they were one file, named after it.
-            named[home / role] = role, "" if home.name.lower() in SORTING_FOLDERS else home.name
-            chosen.setdefault(home / role, []).extend(fitting)
+            named[study.home / role] = role, "" if study.home.name.lower() in SORTING_FOLDERS else study.home.name
+            chosen[study.home / role], names[study.home / role] = list(fitting), study.name
     cases = []
     for group in _by_folder(_by_subject(named, loosely=bool(naming.patterns)), named):
         roles: dict[str, list[Source]] = defaultdict(list)
@@ -106,8 +111,19 @@ def find_cases(
         place = _place(Path(os.path.commonpath([path.parent for path in group])))
         # Files that only their folder holds together are named after it.
         subject = min(subjects - {""}, key=len, default="") if "" not in subjects or not place else ""
-        cases.append(Case(subject or _folder_name(folder.joinpath(*place)), dict(roles), description.values(task)))
+        name = next(filter(None, map(names.get, group)), None) or subject or _folder_name(folder.joinpath(*place))
+        cases.append(Case(name, dict(roles), description.values(task)))
     return sorted(_with_submitted(named_apart(cases), submitted), key=lambda case: case.name)
+
+
+def _conversions(study: Study, folder: Path, named: Named, task: Task) -> list[Path]:
+    """The image files of a case that also has its DICOM. They are read instead."""
+    name, home = _folder_name(folder / study.home), study.home
+    return [
+        path
+        for path, (role, subject) in named.items()
+        if role in task.channels and image_suffix(path) and (subject == name or (not subject and home in path.parents))
+    ]
 
 
 def _with_submitted(cases: Sequence[Case], labels: Sequence[Path]) -> list[Case]:

@@ -12,7 +12,7 @@ from fedpipeline.errors import InputError
 from fedpipeline.imaging.cohort import Cohort, Record, load_record, scans_of
 from fedpipeline.imaging.conform import Geometry, conform
 from fedpipeline.imaging.labels import read_label
-from fedpipeline.imaging.plausibility import brain_ml, contrast_doubt, size_doubt
+from fedpipeline.imaging.plausibility import brain_ml, size_doubt, t1_doubt
 from fedpipeline.imaging.subjects import Subject
 from fedpipeline.imaging.volume import read_volume
 from fedpipeline.tasks import Task, title
@@ -98,7 +98,7 @@ def _read(case: CheckedCase, record: Record, task: Task, *, list_values: bool) -
     if "label" not in record and "problem" not in record:
         image, geometry = conform(scans := [read_volume(source) for source in scans_of(record, task)], task)
         _describe(case, image, geometry)
-        if task.name == "tissue" and (doubt := size_doubt(brain_ml(image, geometry)) or contrast_doubt(image[0])):
+        if task.name == "tissue" and (doubt := t1_doubt(image, geometry)):
             raise InputError(f"{scans[0]}: {doubt}")
         return None
     if list_values and (label := record.get("label")):

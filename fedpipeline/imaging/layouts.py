@@ -37,6 +37,8 @@ class Description:
             return cls()
         try:
             content = json.loads(path.read_bytes())
+            # Another tool's dataset.json may use these keys for other things.
+            content = {k: v for k, v in content.items() if isinstance(v, dict)} if isinstance(content, dict) else {}
             channels = content.get("channel_names") or content.get("modality") or {}
             # The Decathlon maps values to names, and nnU-Net names to values.
             pairs = [(v, k) if k.isdigit() else (k, v) for k, v in content.get("labels", {}).items()]

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import numpy as np
 from nibabel import orientations
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
+from fedpipeline.errors import InputError
 from fedpipeline.imaging.volume import Volume
 from fedpipeline.storage import atomically
 from fedpipeline.tasks import Task, title
 
 COLOURS = ((86, 180, 233), (230, 159, 0), (0, 158, 115), (204, 121, 167), (240, 228, 66))  # for colour-blind eyes too
+MARK = "fedpipeline overlay"
 OPACITY = 0.4
 PIXELS_PER_MM = 2
 GAP = 8  # pixels
@@ -19,6 +21,8 @@ GAP = 8  # pixels
 
 def write_overlay(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
     """Three planes, bare and with the mask, over a legend. It holds no text of the scan's."""
+    if path.exists() and MARK.encode() not in path.read_bytes():
+        raise InputError(f"{path} is not an earlier overlay, and would be lost. Move it.")
     planes = _tiled(three_planes(scan, [np.zeros_like(mask), mask], through=mask))
     picture = Image.new("RGB", (max(planes.width, 700), planes.height + 36))
     picture.paste(planes)
@@ -28,7 +32,8 @@ def write_overlay(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> Non
         left += int(font.getlength(title(name))) + 3 * GAP
     draw.text((left, planes.height + GAP), "The patient's right is on the right.", "grey", font)
     with atomically(path) as draft:
-        picture.save(draft, "PNG")
+        (tags := PngImagePlugin.PngInfo()).add_text("Software", MARK)
+        picture.save(draft, "PNG", pnginfo=tags)
 
 
 def three_planes(scan: Volume, masks: Sequence[np.ndarray], *, through: np.ndarray) -> list[list[Image.Image]]:

@@ -3,8 +3,10 @@
 import numpy as np
 
 from fedpipeline.imaging.conform import Geometry
+from fedpipeline.imaging.resampling import sides
 
 BRAIN_ML = (700, 2400)  # from a child's brain to a large adult's with a rim of CSF
+MOST_CUT_CM2 = 40  # such a cut takes about 1% of a brain; a tight crop only touches it
 LEAST_SMOOTHNESS = 0.3
 LEAST_CONTRAST = 1.045
 LEAST_WHITE = 0.7  # in conformed intensity
@@ -24,7 +26,22 @@ def size_doubt(ml: float) -> str | None:
     return f"the brain measures {ml:.0f} mL, but must have {low} to {high}. Check the voxel size in the header."
 
 
-def contrast_doubt(t1: np.ndarray) -> str | None:
+def t1_doubt(image: np.ndarray, geometry: Geometry) -> str | None:
+    """Why this is not a T1 of a whole brain, or None."""
+    return size_doubt(brain_ml(image, geometry)) or _contrast_doubt(image[0]) or _coverage_doubt(image, geometry)
+
+
+def _coverage_doubt(image: np.ndarray, geometry: Geometry) -> str | None:
+    """A conformed brain has a margin around it, unless the field of view ends there."""
+    spacing = geometry.spacing * sides(geometry.box) / geometry.shape
+    for axis in range(3):
+        pixels = max(np.count_nonzero(image[0].take(end, axis)) for end in (0, -1))
+        if (area := pixels * np.delete(spacing, axis).prod() / 100) > MOST_CUT_CM2:
+            return f"the scan ends inside the brain, across {area:.0f} cm². Slices are missing: export all of them."
+    return None
+
+
+def _contrast_doubt(t1: np.ndarray) -> str | None:
     if _smoothness(t1) < LEAST_SMOOTHNESS:
         return "it shows noise, not anatomy. Check that it is a T1."
     outer, deep, core = _layers(t1)

@@ -42,11 +42,11 @@ class Series:
     number: str
     description: str
     modality: str
-    kinds: tuple[str, ...]  # the values of Image Type
+    kinds: tuple[str, ...] = ()  # the values of Image Type
     size: tuple[int, int]  # columns, rows
-    plane: int
-    echo: float
-    b_value: float
+    plane: int = 0
+    echo: float = 0
+    b_value: float = 0
     frames: tuple[Frame, ...] = ()
 
     @property
@@ -124,9 +124,25 @@ def _frames_in(path: Path) -> list[tuple[Series, Frame]]:
     try:
         with warnings.catch_warnings(action="ignore"):  # scanners bend the standard in fields that are not used here
             header = pydicom.dcmread(path, stop_before_pixels=True, force=True, specific_tags=TAGS.split())
-            return list(_frames_of(header, path))
+            try:
+                return list(_frames_of(header, path))
+            except (TypeError, ValueError):
+                return [_unplaced(header, path)]
     except Exception:  # no image slice, such as a report, or a damaged one, which leaves a gap
         return []
+
+
+def _unplaced(header: Any, path: Path) -> tuple[Series, Frame]:
+    """An image that does not say where it lies fits nothing, but its study is still a case, and is told why."""
+    series = Series(
+        study=(str(header.get("PatientID", "")), str(header.StudyInstanceUID)),
+        uid=str(header.SeriesInstanceUID),
+        number=str(header.get("SeriesNumber") or "?"),
+        description=str(header.get("SeriesDescription") or ""),
+        modality="without the slices' positions",
+        size=(int(header.Columns), int(header.Rows)),
+    )
+    return series, Frame(path, 0, str(path), (0, 0, 0), (0,) * 6, None, None)
 
 
 def _frames_of(header: Any, path: Path) -> Iterator[tuple[Series, Frame]]:

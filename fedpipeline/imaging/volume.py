@@ -10,14 +10,14 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
-from nibabel.filebasedimages import ImageFileError
-from nibabel.spatialimages import HeaderDataError, SpatialImage
+from nibabel.filebasedimages import FileBasedImage, ImageFileError
+from nibabel.spatialimages import HeaderDataError
 
 from fedpipeline.errors import InputError
 from fedpipeline.imaging.series import Series
 from fedpipeline.storage import atomically
 
-Source = Path | Series | SpatialImage
+Source = Path | Series | FileBasedImage
 NIBABEL_SUFFIXES = (".nii.gz", ".nii", ".hdr", ".img", ".mgz")
 ITK_SUFFIXES = (".mha", ".nrrd")
 MAX_VOXELS = 900**3  # a 270 mm cube at 0.3 mm
@@ -79,7 +79,7 @@ def files_of(source: Source) -> list[Path]:
     """Every file that holds a part of the image."""
     if isinstance(source, Series):
         return source.paths
-    if isinstance(source, SpatialImage):
+    if isinstance(source, FileBasedImage):
         return []
     if image_suffix(source) in (".hdr", ".img"):
         return [Path(str(part.filename)) for part in nib.Nifti1Pair.filespec_to_file_map(source).values()]
@@ -88,7 +88,7 @@ def files_of(source: Source) -> list[Path]:
 
 def path_of(source: Source) -> Path:
     """The file that stands for an image. One in memory that has none is called `scan`."""
-    if isinstance(source, SpatialImage):
+    if isinstance(source, FileBasedImage):
         return Path(source.get_filename() or "scan")
     return source.path if isinstance(source, Series) else source
 
@@ -97,7 +97,7 @@ def read_volume(given: Source) -> Volume:
     """Read one 3-D image, or raise an `InputError` that says what is wrong with it."""
     source = given if isinstance(given, Series) else path_of(given)
     try:
-        if isinstance(given, SpatialImage):
+        if isinstance(given, FileBasedImage):
             volume = _from_nibabel(given, path_of(given), stored=False)
         else:
             volume = _read_series(given) if isinstance(given, Series) else _read_file(given)
@@ -177,7 +177,7 @@ def _read_file(path: Path) -> Volume:
 
 
 def _from_nibabel(image: Any, path: Path, *, stored: bool = True) -> Volume:
-    if image.affine is None:
+    if getattr(image, "affine", None) is None:
         raise InputError(f"{path} has no affine, so its voxel size and orientation are unknown. Give it one.")
     shape = _spatial_shape(path, tuple(map(int, image.shape)), stored=stored)
     voxels = np.asarray(image.dataobj).reshape(shape)

@@ -26,6 +26,10 @@ MAY_BE_EMPTY = (
 TISSUE_CODES = {"csf": codes.SCT.CerebrospinalFluid, "gm": codes.SCT.GrayMatter, "wm": codes.SCT.WhiteMatter}
 
 
+class SourceError(InputError):
+    """The series cannot be referred to. Its mask is still good."""
+
+
 def write_seg(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
     """One binary segment for each class. Like any DICOM object of a study, it names the patient."""
     assert scan.series
@@ -33,17 +37,22 @@ def write_seg(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
         raise InputError(f"{path} is not an earlier segmentation, and would be lost. Write to another place.")
     with warnings.catch_warnings(action="ignore"):  # of the source's own departures from the standard
         sources = {file: _header(file, scan) for file in scan.series.paths}
-        counts = [int(header.get("NumberOfFrames") or 1) for header in sources.values()]
-        starts = dict(zip(sources, np.cumsum([0, *counts[:-1]]).tolist(), strict=True))
+        first, slices = next(iter(sources.values())), scan.series.frames
+        for header in sources.values():  # scanners round these differently from slice to slice
+            header.update({key: first.get(key) for key in ("ImageOrientationPatient", "PixelSpacing") if key in first})
         numbers = np.zeros(256, np.uint8)
         numbers[task.mask_values] = range(len(task.mask_values))
-        frames = np.zeros((sum(counts), *mask.shape[1::-1]), np.uint8)
-        for place, frame in enumerate(scan.series.frames):
-            frames[starts[frame.path] + frame.number] = numbers[mask[:, :, place].T]
+        frames, positions = numbers[mask.T], None
+        if len(slices) < sum(int(header.get("NumberOfFrames") or 1) for header in sources.values()):
+            # The file also holds other frames at the same places, such as phase images.
+            positions = [highdicom.PlanePositionSequence("PATIENT", frame.position) for frame in slices]
+        elif len(sources) == 1:
+            frames = frames[np.argsort([frame.number for frame in slices])]
         try:
             seg = highdicom.seg.Segmentation(
                 source_images=list(sources.values()),
                 pixel_array=frames,
+                plane_positions=positions,
                 segmentation_type="BINARY",
                 segment_descriptions=[_segment(number, name, task) for number, name in enumerate(task.classes, 1)],
                 series_instance_uid=highdicom.UID(),
@@ -57,9 +66,7 @@ def write_seg(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
                 series_description=f"{task.name} segmentation, research only",
             )
         except (ValueError, AttributeError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{scan} lacks what a DICOM SEG must refer to ({error}). Export it again, or convert it to NIfTI."
-            ) from error
+            raise SourceError(f"there is no DICOM SEG, because {scan} cannot be referred to ({error}).") from error
         with atomically(path) as draft:
             seg.save_as(draft)
 

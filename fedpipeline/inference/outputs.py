@@ -7,14 +7,17 @@ from pathlib import Path
 import numpy as np
 from nibabel import Nifti1Image
 
+from fedpipeline.errors import InputError
 from fedpipeline.imaging.conform import Geometry, restore_map
 from fedpipeline.imaging.labels import note_of
 from fedpipeline.imaging.series import Series
 from fedpipeline.imaging.volume import Source, Volume, as_nifti, without_suffix, write_volume
 from fedpipeline.inference.quality import doubt
-from fedpipeline.inference.stamps import Stamp, digest_of_voxels
+from fedpipeline.inference.stamps import Earlier, Stamp, digest_of_voxels
 from fedpipeline.inference.volumes import measure
 from fedpipeline.tasks import Task
+
+MAP_NOTE = "probability of one class"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Segmentation:
     others: tuple[Path, ...] = ()
     skipped: bool = False
     image: Nifti1Image | None = None
+    series: str | None = None  # the DICOM series that was taken
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,17 +85,24 @@ class Outputs:
     def write(self, case: str, prediction: Prediction, stamp: Stamp) -> Segmentation:
         """The mask comes last, so that a case that has one is whole."""
         task, scan, problem = prediction.task, prediction.scan, prediction.doubt
+        for path in self.maps:
+            if (earlier := Earlier.at(path)) and earlier.mask.note != MAP_NOTE:
+                raise InputError(f"{path} is not an earlier probability map, and would be lost. Move it.")
         if self.seg:
-            from fedpipeline.inference.dicom_seg import write_seg
+            from fedpipeline.inference.dicom_seg import SourceError, write_seg
 
-            write_seg(scan, prediction.mask, task, self.seg)
+            try:
+                write_seg(scan, prediction.mask, task, self.seg)
+            except SourceError as error:
+                problem = problem or str(error)
         if self.overlay:
             from fedpipeline.imaging.overlay import write_overlay
 
             write_overlay(scan, prediction.mask, task, self.overlay)
         for path, probability in zip(self.maps, prediction.probabilities[1:], strict=False):
             voxels = restore_map(probability, prediction.geometry).clip(0, 1)
-            write_volume(replace(scan, voxels=voxels, path=path, note="", stamp=""))
+            write_volume(replace(scan, voxels=voxels, path=path, note=MAP_NOTE, stamp=""))
         stamp = replace(stamp, voxels=digest_of_voxels(prediction.mask), passed=not problem)
         write_volume(replace(scan, voxels=prediction.mask, path=self.mask, note=note_of(task), stamp=str(stamp)))
-        return Segmentation(case, self.mask, measure(prediction.mask, task, scan.voxel_ml), problem, self.others)
+        volumes, others = measure(prediction.mask, task, scan.voxel_ml), tuple(filter(Path.exists, self.others))
+        return Segmentation(case, self.mask, volumes, problem, others, series=str(scan.series) if scan.series else None)

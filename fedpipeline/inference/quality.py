@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedpipeline.imaging.conform import Geometry
-from fedpipeline.imaging.plausibility import brain_ml, contrast_doubt, size_doubt
+from fedpipeline.imaging.plausibility import t1_doubt
 from fedpipeline.tasks import Task, title
 
 TISSUE_SHARE = {"gm": (0.25, 0.8), "wm": (0.15, 0.6)}  # of the brain
@@ -13,7 +13,7 @@ LEAST_CONFIDENCE = {"tissue": 0.75, "stroke": 0.55}  # the winning class's proba
 
 def doubt(image: np.ndarray, geometry: Geometry, probabilities: np.ndarray, task: Task) -> str | None:
     """Why these probabilities of a conformed image should not be believed, or None."""
-    if task.name == "tissue" and (why := size_doubt(brain_ml(image, geometry)) or contrast_doubt(image[0])):
+    if task.name == "tissue" and (why := t1_doubt(image, geometry)):
         return why
     sample = probabilities[:, ::2, ::2][:, image[0, ::2, ::2] != 0]
     shares = np.bincount(sample.argmax(0), minlength=len(sample)) / sample.shape[1]

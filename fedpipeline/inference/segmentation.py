@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nibabel.spatialimages import SpatialImage
+from nibabel.filebasedimages import FileBasedImage
 
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.imaging.cases import STROKE_HINT, Case, case_name, find_scans
@@ -19,7 +19,7 @@ from fedpipeline.machine import usable_threads
 from fedpipeline.storage import AnyPath, numbered
 from fedpipeline.tasks import Task
 
-Input = AnyPath | SpatialImage | Mapping[str, AnyPath | SpatialImage]
+Input = AnyPath | FileBasedImage | Mapping[str, AnyPath | FileBasedImage]
 
 
 def segment(
@@ -44,7 +44,7 @@ def segment(
             result holds its mask as an `image`.
         model: a run folder or a bundle's folder. The default is the shipped tissue model.
         task: the task that the model must be for, if it is to be checked.
-        series: the DICOM series to take, by its number or a part of its description.
+        series: the DICOM series to take, by number or a part of the description; for stroke, a list between commas.
         overlay: also write a PNG of each mask on its scan.
         probabilities: also write each class's probability map.
         threads: CPU cores to use. The default is all.
@@ -64,7 +64,9 @@ def segment(
     batch, results = _Batch(network, place, {case.name for case in cases}, overlay, probabilities), []
     for case in cases:
         results.append(result := batch.outcome(case))
-        if table:
+        if table and (
+            result.mask or not table.path.with_name(result.case + MASK_ENDING).exists()
+        ):  # a row tells of a mask
             table.put(result.case, result.volumes, f"failed: {result.problem}" if result.problem else "ok")
         if on_case:
             on_case(result)
@@ -73,13 +75,13 @@ def segment(
 
 def _cases(inputs: Sequence[Input], task: Task, series: str | None) -> list[Case]:
     """Those of paths first, then the others in their order."""
-    paths = [Path(each) for each in inputs if not isinstance(each, SpatialImage | Mapping)]
+    paths = [Path(each) for each in inputs if not isinstance(each, FileBasedImage | Mapping)]
     cases = find_scans(paths, task, series=series)
-    for each in (each for each in inputs if isinstance(each, SpatialImage | Mapping)):
+    for each in (each for each in inputs if isinstance(each, FileBasedImage | Mapping)):
         named = each if isinstance(each, Mapping) else {next(iter(task.channels)): each}
         if set(named) != set(task.channels):
             raise UsageError(f"The model reads {list(task.channels)}. Give a mapping with an image for each.")
-        files = {name: [image if isinstance(image, SpatialImage) else Path(image)] for name, image in named.items()}
+        files = {name: [image if isinstance(image, FileBasedImage) else Path(image)] for name, image in named.items()}
         name, taken = case_name(files[next(iter(task.channels))][0]), {case.name for case in cases}
         cases.append(Case(next(path.name for path in numbered(Path(name)) if path.name not in taken), files))
     return cases

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from nibabel.spatialimages import SpatialImage
+from nibabel.filebasedimages import FileBasedImage
 
 from fedpipeline import __version__
 from fedpipeline.errors import InputError
 from fedpipeline.imaging.intensities import sidecar
-from fedpipeline.imaging.labels import classes_of
+from fedpipeline.imaging.series import Series
 from fedpipeline.imaging.volume import Source, Volume, files_of, read_volume
 
 MASK_ENDING = "_dseg.nii.gz"
@@ -36,13 +36,15 @@ class Stamp:
 
     @classmethod
     def of(cls, scans: Sequence[Source], model: str = "") -> Self:
-        if images := [read_volume(scan) for scan in scans if isinstance(scan, SpatialImage)]:
+        if images := [read_volume(scan) for scan in scans if isinstance(scan, FileBasedImage)]:
             content = _digest(np.ascontiguousarray(part).data for each in images for part in (each.voxels, each.affine))
             return cls(content, content, model)
         files = [path for scan in scans for path in files_of(scan)]
         units = [sidecar(scan) for scan in scans if isinstance(scan, Path) and sidecar(scan).is_file()]
         try:
-            return cls(_digest([os.fsencode(files[0].resolve())]), digest_of_files([*files, *units]), model)
+            first = scans[0]  # a disc's folder holds another patient tomorrow
+            place = repr((first.study[:2], first.uid)) if isinstance(first, Series) else files[0].resolve()
+            return cls(_digest([os.fsencode(place)]), digest_of_files([*files, *units]), model)
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read ({error.strerror}). Check the file.") from error
 
@@ -61,8 +63,11 @@ class Earlier:
     def at(cls, path: Path) -> Self | None:
         try:
             mask = read_volume(path)
-        except InputError:
-            return None
+        except InputError as error:
+            broken = error.__cause__ and not isinstance(error.__cause__, PermissionError | MemoryError)
+            if broken or not path.exists() or not path.stat().st_size:
+                return None
+            raise InputError(f"{path} is not an earlier mask, and would be lost. Write to another place.") from error
         try:
             return cls(mask, Stamp(**json.loads(mask.stamp)))
         except (ValueError, TypeError):
@@ -81,8 +86,9 @@ class Earlier:
         return bool(ours.model and same and self.stamp and (self.stamp.passed or self.edited))
 
     def require_replaceable(self) -> None:
-        if self.edited or classes_of(self.mask) is None:
-            cause = "was edited since it was written" if self.edited else "is not marked as an earlier mask"
+        """Editors that are built on ITK drop the stamp, so a mask without one may have been corrected."""
+        if self.edited or self.stamp is None:
+            cause = "was edited since it was written" if self.edited else "is not as this release wrote it"
             raise InputError(f"{self.mask.path} {cause}, and would be lost. Move it, or write to another place.")
 
 

@@ -20,9 +20,7 @@ def launch(site: Path, *, model: Path | None, task: str | None, port: int) -> No
         socket.create_server((HOST, port)).close()
     except (OSError, OverflowError) as error:
         raise RunError(f"Cannot listen on {HOST}:{port} ({error}). Choose another --port.") from error
-    # By default MONAI Label lets any web page that the user has open read the scans.
-    variables = os.environ | {"MONAI_LABEL_CORS_ORIGINS": json.dumps([f"http://{HOST}:{port}"])}
     options = json.dumps(
         {"site": str(site.resolve()), "model": model and str(model.resolve()), "task": task, "port": port}
     )
-    os.execve(python, [str(python), "-P", "-m", "fedpipeline.labelling.server", options], variables)
+    os.execv(python, [str(python), "-P", "-m", "fedpipeline.labelling.server", options])

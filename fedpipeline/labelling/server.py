@@ -29,8 +29,12 @@ def serve(site: str, model: str | None, task: str | None, port: int) -> None:
     _note(f"Serving {count} scans at http://{HOST}:{port}. Models that are trained there are kept in {run}.")
     Thread(target=_keep_uploads, args=(workspace,), daemon=True).start()
 
+    os.chdir(app)  # MONAI Label reads and writes files of its own in the working folder
+    from monailabel import config
     from monailabel.main import Main
 
+    # By default it lets any web page that the user has open read the scans. It cannot take this from the environment.
+    config.settings.MONAI_LABEL_CORS_ORIGINS = [f"http://{HOST}:{port}"]
     settings = {"models": ",".join(root.name for root in bundles), "zoo_source": "local", "sam2": "false"}
     sys.argv = ["monailabel", "start_server", "--app", str(app), "--studies", str(workspace.studies)]
     sys.argv += [
@@ -40,7 +44,6 @@ def serve(site: str, model: str | None, task: str | None, port: int) -> None:
         str(port),
         *(word for pair in settings.items() for word in ("--conf", *pair)),
     ]
-    os.chdir(app)  # MONAI Label reads and writes files of its own in the working folder
     Main().run()
 
 

@@ -18,7 +18,7 @@ from fedpipeline.imaging.labels import laid_on, read_class_maps
 from fedpipeline.imaging.volume import files_of, image_suffix, read_volume, write_volume
 from fedpipeline.inference.stamps import digest_of_files
 from fedpipeline.machine import shipped_bundle
-from fedpipeline.storage import write_text
+from fedpipeline.storage import atomically, write_text
 from fedpipeline.tasks import BUNDLES, Task
 
 
@@ -70,7 +70,8 @@ class Workspace:
             record, offered = json.loads((self.site / RECORDS).read_bytes()), set(self._offered())
             for name in {key + each["image"]["ext"] for key, each in record["objects"].items()} - offered:
                 if (self.studies / name).is_file() and not (self.site / name).exists():
-                    shutil.copyfile(self.studies / name, self.site / name)
+                    with atomically(self.site / name) as draft:
+                        shutil.copyfile(self.studies / name, draft)
                     self._list(offered := offered | {name})
 
     def _name(self, case: Case, task: Task) -> str:

@@ -60,7 +60,11 @@ def join(
     await_server(ready.kit, progress.note)
     with folder.claimed(ready.settings, overwrite=overwrite), quiet_libraries(), dialling(ready.kit) as line:
         hello, audit = hello_of(ready.settings, ready.cohort), AuditLog(folder.path / "audit.jsonl")
-        member = Session(ready.kit, line, hello, admit, audit=audit, threads=threads, progress=progress).run()
+        session = Session(ready.kit, line, hello, admit, audit=audit, threads=threads, progress=progress)
+        write_text(folder.unheard, "")
+        member = session.run()
+        if session.heard:
+            folder.unheard.unlink()
     return Run(folder.path, member.experiment.metrics)
 
 
@@ -109,6 +113,14 @@ class _SiteFolder(RunFolder):
     """The server chooses the schedule, and its identifier says whether a run is still the same."""
 
     may_change = RunFolder.may_change | SERVERS_CHOICE
+
+    @property
+    def unheard(self) -> Path:
+        """While this file is there, the server may still wait for this site, so a finished run may be joined again."""
+        return self.checkpoints / "unheard"
+
+    def is_over(self) -> bool:
+        return super().is_over() and not self.unheard.exists()
 
     def bind(self, run: str, settings: Settings) -> None:
         known = self.checkpoints / "run.txt"

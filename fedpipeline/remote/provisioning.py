@@ -4,10 +4,12 @@ import io
 import re
 from pathlib import Path
 
+import torch
 from pydantic import ValidationError
 
 from fedpipeline.errors import UsageError
-from fedpipeline.federation.settings import Settings, SiteSettings, checked
+from fedpipeline.federation.recipe import Recipe
+from fedpipeline.federation.settings import SiteSettings, checked
 from fedpipeline.federation.settings_file import read_file, with_inherited
 from fedpipeline.remote.certificates import Authority
 from fedpipeline.remote.kits import ENCRYPTION_KEYS, FIRST_WEIGHTS, SERVER, Card, Kit
@@ -17,7 +19,7 @@ PORT = 8002
 AUTHORITY = ".authority"
 
 
-def provision(file: AnyPath, *, host: str, out: AnyPath, port: int = PORT) -> list[Path]:
+def provision(file: AnyPath, *, host: str, out: AnyPath, port: int | None = None) -> list[Path]:
     """Write `out/server` and `out/<site>`, and return them in that order.
 
     Repeat it on the same `out` to add a site, change settings or renew certificates. Kits that were handed out
@@ -26,18 +28,22 @@ def provision(file: AnyPath, *, host: str, out: AnyPath, port: int = PORT) -> li
     Args:
         file: a federation file. A site's `path` may be left out.
         host: the name or IPv4 address under which the sites reach the server.
-        port: the one TCP port that the server listens on.
+        port: the one TCP port that the server listens on. The default is that of the kits in `out`, or 8002.
     """
     file, out = Path(file), Path(out)
     settings = checked(with_inherited(read_file(file)), file)
     settings.require_enough_sites()
+    recipe = Recipe(settings)  # it refuses what no party could run
+    if port is None:
+        earlier = out / SERVER / "kit.json"
+        port = Card.model_validate_json(earlier.read_bytes()).port if earlier.exists() else PORT
     try:
-        card = Card(site=None, host=host, port=port, apart=any(site.start_from for site in settings.sites.values()))
+        card = Card(site=None, host=host, port=port, apart=recipe.apart)
     except ValidationError as error:
         raise UsageError(f"'{host}:{port}' is no address. Give a host name or IPv4 address, and a port.") from error
     if out.exists() and not (out / AUTHORITY).is_dir() and (out.is_file() or any(out.iterdir())):
         raise UsageError(f"{out} holds other things than kits. Choose another --out.")
-    start = _first_weights(settings) if settings.start_from else None
+    start = _first_weights(recipe) if settings.start_from else None
     settings = settings.model_copy(update={"start_from": None})
     keys = _encryption_keys(out / AUTHORITY) if settings.secure_aggregation else {}
 
@@ -62,12 +68,8 @@ def provision(file: AnyPath, *, host: str, out: AnyPath, port: int = PORT) -> li
     return [kit.folder for kit in kits]
 
 
-def _first_weights(settings: Settings) -> bytes:
-    import torch
-
-    from fedpipeline.federation.recipe import Recipe
-
-    torch.save(vars(Recipe(settings).first_state()), content := io.BytesIO())
+def _first_weights(recipe: Recipe) -> bytes:
+    torch.save(vars(recipe.first_state()), content := io.BytesIO())
     return content.getvalue()
 
 

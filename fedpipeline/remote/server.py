@@ -1,9 +1,10 @@
 """`serve`: run a federation whose sites are elsewhere."""
 
+import hashlib
 import json
 import time
 import uuid
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from fedpipeline.federation.progress import Progress
 from fedpipeline.federation.recipe import Recipe
 from fedpipeline.federation.run_folder import RunFolder
 from fedpipeline.federation.runner import Run, quiet_libraries
+from fedpipeline.federation.settings import Settings
 from fedpipeline.federation.strategies import FedAvg, State
 from fedpipeline.remote.cells import listening
 from fedpipeline.remote.kits import ENCRYPTION_KEYS, FIRST_WEIGHTS, Kit, terms_of
@@ -46,7 +48,10 @@ def serve(
     """
     own, progress = Kit.read(Path(kit), server=True), progress or Progress()
     settings, recipe = own.settings, Recipe(own.settings, apart=own.card.apart)
-    folders = (_ServerFolder(path) for path in ([Path(out)] if out else numbered(Path("runs", settings.task))))
+    authority = hashlib.sha256(own.credentials.root.read_bytes()).hexdigest()[:16]
+    folders = (
+        _ServerFolder(path, authority) for path in ([Path(out)] if out else numbered(Path("runs", settings.task)))
+    )
     folder = next(each for each in folders if out or not each.obstacle(settings))
     folder.require_usable(settings, overwrite=overwrite)
     with folder.claimed(settings, overwrite=overwrite), quiet_libraries():
@@ -70,25 +75,37 @@ def _default_address(host: str) -> str:
         return "127.0.0.1" if host.lower().rpartition(".")[2] == "localhost" else "0.0.0.0"
 
 
+@dataclass(frozen=True)
 class _ServerFolder(RunFolder):
     """Sites may come and go between two calls, and a finished run is served until each has the result."""
 
+    authority: str
     may_change = RunFolder.may_change | {"sites"}
 
     def identifier(self) -> str:
-        """By this a site knows that its checkpoints belong to this run."""
+        """By this a site knows that its checkpoints belong to this run, and the server that the run is its own."""
         if not (path := self.checkpoints / "run.txt").exists():
-            write_text(path, uuid.uuid4().hex)
+            write_text(path, f"{self.authority}.{uuid.uuid4().hex}")
         return path.read_text()
+
+    def obstacle(self, settings: Settings, *, overwrite: bool = False) -> str | None:
+        known = self.checkpoints / "run.txt"
+        ours = known.exists() and known.read_text().startswith(f"{self.authority}.")
+        if not (ours or overwrite) and (known.exists() or self.metrics()):
+            return "holds a run of another federation. Choose another --out, or replace it with --overwrite."
+        return super().obstacle(settings, overwrite=overwrite)
 
     @property
     def collected(self) -> list[str]:
+        """The sites that have the result, or are no longer to get it."""
         path = self.checkpoints / "collected.json"
         return list(json.loads(path.read_bytes())) if path.exists() else []
 
+    def collect(self, *sites: str) -> None:
+        write_text(self.checkpoints / "collected.json", json.dumps(sorted({*self.collected, *sites})))
+
     def is_over(self) -> bool:
-        served = (self.checkpoints / "run.txt").exists()
-        return super().is_over() and (not served or set(self.metrics()["sites"]) <= set(self.collected))
+        return super().is_over() and set(self.metrics()["sites"]) <= set(self.collected)
 
 
 class _Served(Experiment):
@@ -113,7 +130,8 @@ class _Served(Experiment):
         if stored and self.folder.metrics().get("finished"):
             self.metrics, state = self.folder.metrics(), stored[0]
         else:
-            self.metrics["sites"] = self.folder.metrics().get("sites", {})
+            earlier = self.folder.metrics().get("sites", {})
+            self.metrics["sites"] = {name: earlier[name] for name in self.settings.sites if name in earlier}
             self.transport.gather(max(deadline, RETURN_SECONDS) if stored and deadline else None)
             self._count_subjects()
             state = self.federate(self.transport)
@@ -144,6 +162,8 @@ class _Served(Experiment):
         for site, reply in self.transport.order(orders, deadline=deadline).items():
             if isinstance(reply, Reply):
                 self.metrics["sites"][site]["alone"] = reply.scores
+            else:
+                self.progress.note(f"{site} has no score for training alone: {reply}.")
 
     def _hand_out(self, state: State) -> None:
         """A site learns who took part and with how many subjects, but no other site's scores."""
@@ -157,8 +177,8 @@ class _Served(Experiment):
             final = replace(self.strategy.request(state, site), frozen={})
             fields = {"action": "keep", "round": state.round, "widths": final.widths, "subjects": subjects}
             orders[site] = fields | {"history": history}, final.models
-        outcomes = self.transport.order(orders, deadline=max(self.settings.deadline or 0, COLLECTION_SECONDS))
-        collected = [site for site, outcome in outcomes.items() if isinstance(outcome, Reply)]
-        write_text(self.folder.checkpoints / "collected.json", json.dumps(self.folder.collected + collected))
-        if missing := sorted(outcomes.keys() - collected):
+        self.folder.collect(*self.metrics["sites"].keys() - self.settings.sites.keys())
+        deadline = max(self.settings.deadline or 0, COLLECTION_SECONDS)
+        self.transport.order(orders, deadline=deadline, on_reply=self.folder.collect)
+        if missing := sorted(orders.keys() - set(self.folder.collected)):
             self.progress.note(f"{', '.join(missing)} did not take the result. Repeat this command to offer it again.")

@@ -40,8 +40,9 @@ class Session:
         self.kit, self.line, self.hello, self.admit = kit, line, hello, admit
         self.audit, self.progress = audit, progress
         self.worker = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
-        self.work: Future[None] | None = None
+        self.work: Future[Any] | None = None
         self.holds, self.dropped = "", Event()
+        self.heard = False  # whether the server knows that the site has the result
 
     def run(self) -> Member:
         self.welcome = self._greet()
@@ -78,13 +79,15 @@ class Session:
                 self.dropped.wait(0.5)
 
     def _keep(self, order: Order, models: Models) -> None:
-        outcome = self.worker.submit(self.member.carry_out, order, models).result()
+        self.work = self.worker.submit(self.member.carry_out, order, models)
+        outcome = self.work.result()
         assert outcome
         end = time.monotonic() + LAST_WORD_SECONDS
-        while not self._send(*outcome) and time.monotonic() < end:
+        while not (heard := self._send(*outcome)) and time.monotonic() < end:
             time.sleep(0.5)
         if outcome[0].failure:
             raise RunError("This site could not store the result. Remove the cause, and repeat this command.")
+        self.heard = bool(heard)
 
     def _drop(self) -> None:
         """Stop the work at hand, if there is any."""

@@ -46,6 +46,7 @@ class NetworkTransport:
         self.boxes = {name: Mailbox() for name in sites}
         self.terms, self.welcome, self.note = terms, welcome, note
         self.changed, self.closed = Condition(), False
+        self.on_reply: Callable[[str], None] | None = None
 
     def gather(self, deadline: float | None) -> dict[str, Hello]:
         """Wait until every site has joined, or for `deadline` seconds."""
@@ -61,11 +62,19 @@ class NetworkTransport:
         return self.order({site: (fields[site], requests[site].models) for site in requests}, deadline=deadline)
 
     def order(
-        self, orders: Mapping[str, tuple[Mapping[str, Any], Models]], *, deadline: float | None
+        self,
+        orders: Mapping[str, tuple[Mapping[str, Any], Models]],
+        *,
+        deadline: float | None,
+        on_reply: Callable[[str], None] | None = None,
     ) -> dict[str, Reply | str]:
-        """Give each site the fields of an `Order` and its models, and return what came of each."""
+        """Give each site the fields of an `Order` and its models, and return what came of each.
+
+        `on_reply` is told of a site before that site learns that its reply has arrived.
+        """
         boxes = {site: self.boxes[site] for site in orders}
         with self.changed:
+            self.on_reply = on_reply
             for site, (fields, models) in orders.items():
                 boxes[site].order, boxes[site].models = Order(id=uuid.uuid4().hex, **fields), models
             self.changed.notify_all()
@@ -91,7 +100,7 @@ class NetworkTransport:
         try:
             message, models = decode(payload, FromSite)
         except MalformedError:
-            self._settle(box, box.order.id if box.order else None, "its message was malformed")
+            self._settle(site, box.order.id if box.order else None, "its message was malformed")
             return encode(Signal(kind="refused", reason=f"it cannot read this site. It runs {self.terms['version']}"))
         if isinstance(message, Hello):
             return encode(self._greet(site, message))
@@ -101,7 +110,7 @@ class NetworkTransport:
             return encode(*self._next(box, message.holds))
         assert isinstance(message, Answer)
         reply = Reply(models=models, samples=message.samples, scores=message.scores, seconds=message.seconds)
-        self._settle(box, message.order, FAILURES[message.failure] if message.failure else reply)
+        self._settle(site, message.order, FAILURES[message.failure] if message.failure else reply)
         return encode(Signal(kind="wait"))
 
     def _greet(self, site: str, hello: Hello) -> Header:
@@ -128,10 +137,13 @@ class NetworkTransport:
                 return Signal(kind="wait"), {}
             return (box.order, box.models) if box.order and due() else (Signal(kind="rest"), {})
 
-    def _settle(self, box: Mailbox, order: str | None, outcome: Reply | str) -> None:
+    def _settle(self, site: str, order: str | None, outcome: Reply | str) -> None:
         """An answer to any but the present order is late, and is dropped."""
+        box = self.boxes[site]
         with self.changed:
             if box.order and box.order.id == order and box.outcome is None:
+                if self.on_reply and isinstance(outcome, Reply):
+                    self.on_reply(site)
                 box.outcome = outcome
                 self.changed.notify_all()
 

@@ -19,7 +19,7 @@ def learning_curves(metrics: Mapping[str, Any]) -> dict[str, str]:
     final = BUNDLES[metrics["task"]][-1]
 
     def loss(record: Mapping[str, Any]) -> float | None:
-        return record.get("training", {}).get(final, {}).get("loss")  # type: ignore[no-any-return]
+        return record.get("training", {}).get(final, {}).get("loss")
 
     def dice(record: Mapping[str, Any]) -> float | None:
         scores = record.get("validation", {}).get(final)

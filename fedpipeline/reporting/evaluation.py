@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from nibabel.spatialimages import SpatialImage
+from nibabel.filebasedimages import FileBasedImage
 
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.imaging.cases import Case, case_name, find_cases
@@ -18,7 +18,7 @@ from fedpipeline.storage import AnyPath
 from fedpipeline.tasks import TISSUE, TISSUES, Task, title
 
 ClassScores = dict[str, dict[str, float]]
-Masks = Path | SpatialImage
+Masks = Path | FileBasedImage
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Evaluation:
 
 
 def evaluate(
-    predictions: AnyPath | SpatialImage, truth: AnyPath | SpatialImage, *, classes: Sequence[str] | None = None
+    predictions: AnyPath | FileBasedImage, truth: AnyPath | FileBasedImage, *, classes: Sequence[str] | None = None
 ) -> Evaluation:
     """Score a mask against a label, or a folder of masks against the labels of the same names.
 
@@ -41,7 +41,7 @@ def evaluate(
         truth: likewise, or a site's folder.
         classes: the names of the values 1, 2 and so on. By default they are those that `segment` noted in the masks.
     """
-    ours, theirs = (each if isinstance(each, SpatialImage) else Path(each) for each in (predictions, truth))
+    ours, theirs = (each if isinstance(each, FileBasedImage) else Path(each) for each in (predictions, truth))
     predicted = _masks(ours, TISSUE)
     task = Task(name="stroke", classes=classes, channels={}) if classes else _task_of(predicted, theirs)
     true = _masks(theirs, task)
@@ -72,7 +72,7 @@ def _files(case: Case) -> list[Path]:
 
 
 def _masks(given: Masks, task: Task) -> dict[str, Case]:
-    if isinstance(given, SpatialImage) or given.is_file():
+    if isinstance(given, FileBasedImage) or given.is_file():
         return {case_name(given): Case(case_name(given), {LABEL: [given]})}
     if not given.exists():
         raise UsageError(f"{given}: no such file or folder. Check the path.")

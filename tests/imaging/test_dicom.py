@@ -1,4 +1,5 @@
 import shutil
+from copy import deepcopy
 from functools import partial
 
 import nibabel as nib
@@ -14,11 +15,12 @@ from fedpipeline.errors import InputError
 from fedpipeline.imaging.cases import find_scans
 from fedpipeline.imaging.volume import read_volume
 from fedpipeline.tasks import TISSUE, Task
-from tests.dicoms import save_enhanced, save_series
+from tests.dicoms import item, save_enhanced, save_series
 from tests.phantoms import AFFINE, phantom, save, voxels_of
 
 IMAGE, LABEL = phantom()
 OBLIQUE = nib.affines.from_matvec(Rotation.from_euler("xz", [12, 100], degrees=True).as_matrix()) @ AFFINE
+DIFFUSION = Task(name="stroke", classes=["lesion"], channels={"dwi": None, "adc": None})
 FORMS = {
     "shuffled names": save_series,
     "no suffix, in subfolders": partial(save_series, name="part{1}/IM{0}"),
@@ -82,11 +84,13 @@ def test_the_one_fitting_series_is_taken_and_several_are_listed(tmp_path):
     save_series(tmp_path / "a", IMAGE, AFFINE, 3)
     save_series(tmp_path, IMAGE, AFFINE, 4, SeriesDescription="t1 MPR", ImageType=["DERIVED", "SECONDARY"])
     assert scans(tmp_path)[0].number == "3"
-    files = save_series(tmp_path, IMAGE, AFFINE, 5, SeriesDescription="SPGR post")
-    with pytest.raises(InputError, match=r"several series.*series 5 'SPGR post'.*series 3.*--series"):
+    save_series(tmp_path, IMAGE, AFFINE, 6, SeriesDescription="Ax T1 SE +C")
+    assert scans(tmp_path)[0].number == "3"
+    files = save_series(tmp_path, IMAGE, AFFINE, 5, SeriesDescription="SPGR FA 12 headcoil")
+    with pytest.raises(InputError, match=r"several series.*series 5 'SPGR.*series 3.*--series"):
         scans(tmp_path)
-    by_pattern = Task(name="tissue", classes=TISSUE.classes, channels={"t1": "*post"})
-    chosen = scans(tmp_path, series="5"), scans(tmp_path, series="post"), scans(files[7]), scans(*files)
+    by_pattern = Task(name="tissue", classes=TISSUE.classes, channels={"t1": "*coil"})
+    chosen = scans(tmp_path, series="5"), scans(tmp_path, series="spgr"), scans(files[7]), scans(*files)
     assert {(series.number, len(series.frames)) for [series] in (*chosen, scans(tmp_path, task=by_pattern))} == {
         ("5", 40)
     }
@@ -97,7 +101,8 @@ def test_stroke_takes_each_sequence_and_the_strongest_diffusion_weighting(tmp_pa
         options = {"SeriesDescription": "ep2d_diff_TRACEW", "SequenceName": f"*ep_b{b_value}t"}
         save_series(tmp_path, IMAGE, AFFINE, 1, name=f"{b_value}-{{}}", **options)
     save_series(tmp_path, IMAGE, AFFINE, 2, SeriesDescription="ep2d_diff_ADC")
-    dwi, adc = scans(tmp_path, task=Task(name="stroke", classes=["lesion"], channels={"dwi": None, "adc": None}))
+    save_series(tmp_path, IMAGE, AFFINE, 3, SeriesDescription="ADC again")
+    dwi, adc = scans(tmp_path, task=DIFFUSION, series="2")
     assert (dwi.b_value, len(dwi.frames), adc.number) == (1000, 40, "2")
 
 
@@ -130,6 +135,53 @@ def test_cases_are_named_after_folders_and_find_their_labels(tmp_path):
         ("b", True),
         ("c", False),
     ]
+
+
+def test_patients_are_never_mixed_lost_or_split_between_visits(tmp_path):
+    for number, sequence in enumerate(["dwi", "adc"], 1):
+        save_series(tmp_path / "flat", IMAGE, AFFINE, number, SeriesDescription=sequence, PatientID=f"P{number}")
+    assert [len(case.files.keys() & DIFFUSION.channels) for case in find_scans([tmp_path / "flat"], DIFFUSION)] == [
+        1,
+        1,
+    ]
+    for number, place in enumerate(["a/2020", "a/2021", "b/2020"]):
+        files = save_series(
+            tmp_path / "site" / place, IMAGE, AFFINE, number, PatientID=place[0], StudyInstanceUID=f"1.{number}"
+        )
+    for file in files:
+        del (dataset := pydicom.dcmread(file)).ImagePositionPatient
+        dataset.save_as(file)
+    results = fedpipeline.segment(tmp_path / "site")
+    assert [result.case for result in results] == ["a_ses-2020", "a_ses-2021", "b"]
+    assert "without the slices' positions" in results[2].problem
+
+
+def test_the_next_patient_in_one_folder_keeps_the_last_ones_mask(tmp_path):
+    for seed in (1, 2):
+        file = save_series(tmp_path / "disc", phantom(seed)[0], AFFINE, PatientID=f"P{seed}")[3]
+        (dataset := pydicom.dcmread(file)).ImageOrientationPatient[1] = 1e-6  # as scanners round it
+        dataset.save_as(file)
+        fedpipeline.segment(tmp_path / "disc", tmp_path / "out")
+    assert sorted(path.name for path in tmp_path.glob("out/*.dcm")) == ["disc-2_dseg.dcm", "disc_dseg.dcm"]
+
+
+def test_a_converted_file_is_read_instead_of_its_series(tmp_path):
+    save_series(tmp_path / "01/DICOM", IMAGE, AFFINE)
+    file = save(tmp_path / "01/01_T1w.nii.gz", IMAGE)
+    assert scans(tmp_path) == scans(tmp_path / "01") == [file]
+    assert scans(tmp_path, series="1")[0].number == "1"
+
+
+def test_a_file_that_also_holds_phase_frames_gets_a_seg(tmp_path):
+    dataset = pydicom.dcmread(file := save_enhanced(tmp_path / "01", IMAGE, OBLIQUE)[0])
+    phases = deepcopy(dataset.PerFrameFunctionalGroupsSequence)
+    for group in phases:
+        group.MRImageFrameTypeSequence = [item(FrameType=["ORIGINAL", "PRIMARY", "PHASE"])]
+    dataset.PerFrameFunctionalGroupsSequence.extend(phases)
+    dataset.NumberOfFrames, dataset.PixelData = 2 * len(phases), 2 * dataset.PixelData
+    dataset.save_as(file)
+    [result] = fedpipeline.segment(tmp_path / "01", tmp_path / "out")
+    assert pydicom.dcmread(*result.others).pixel_array.sum() == np.count_nonzero(voxels_of(result.mask))
 
 
 def test_a_seg_never_replaces_a_slice(tmp_path):

@@ -6,6 +6,7 @@ import monai.bundle
 import nibabel as nib
 import numpy as np
 import pytest
+import SimpleITK
 from PIL import Image
 
 import fedpipeline
@@ -30,6 +31,19 @@ def test_a_rerun_skips_what_is_done_and_keeps_corrections(brain, tmp_path, cli):
     assert fedpipeline.segment(scan, out)[0].volumes["wm"] == 0
     assert "was edited" in fedpipeline.segment(scan, out, model=shipped_bundle("threshnet"))[0].problem
     assert first.mask.read_bytes() == corrected
+
+
+def test_a_mask_that_an_itk_editor_saved_and_other_tools_files_are_kept(tmp_path):
+    scan = save(tmp_path / "01.nii", phantom()[0])
+    [result] = fedpipeline.segment(scan, tmp_path)
+    (mask := SimpleITK.ReadImage(result.mask))[0, 0, 0] = 3
+    SimpleITK.WriteImage(mask, result.mask)
+    series = save(tmp_path / "series.nii", np.zeros((4, 4, 4, 4)))
+    save(tmp_path / "new_label-gm_probseg.nii.gz", phantom()[0])
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for out in (tmp_path, series, tmp_path / "new.nii"):
+        assert "would be lost" in fedpipeline.segment(scan, out, probabilities=True)[0].problem
+    assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
 
 
 def test_scans_of_one_name_keep_their_own_masks_over_separate_calls(tmp_path):

@@ -91,6 +91,7 @@ def test_what_is_not_a_t1_never_passes(brain, tmp_path, cli):
         "inverted": (1.3 * voxels.max() - voxels) * (voxels > 0),
         "noise": random.random(voxels.shape),
         "masked": random.random(voxels.shape) * (voxels > 0),
+        "cut": voxels[:, :, :110],
         "zeros": voxels * 0,
         "colour": np.zeros(voxels.shape, [(channel, "u1") for channel in "RGB"]),
     }

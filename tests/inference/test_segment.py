@@ -57,9 +57,11 @@ def test_a_batch_survives_a_bad_case_and_lists_volumes_as_text(brain, tmp_path, 
     assert volumes == pytest.approx(np.array(counts) * 1.1 * 1.6 * 1.1 / 1000, abs=0.01)
 
 
-def test_every_real_t1_passes_its_check(real_data, tmp_path):
-    results = fedpipeline.segment([real_data / "ibsr18", real_data / "oasis"], tmp_path)
-    assert [result.problem for result in results] == [None] * 18
+def test_no_real_t1_is_rejected(real_data):
+    checks = [fedpipeline.check(real_data / name) for name in ("ibsr18", "oasis")]
+    assert [(len(each.cases), each.problems) for each in checks] == [(14, []), (4, [])]
+    odd = [real_data / "ibsr18/IBSR_06", real_data / "ibsr18/IBSR_10", real_data / "oasis/1122"]  # nearest the limits
+    assert [result.problem for result in fedpipeline.segment(odd)] == [None] * 3
 
 
 def test_a_mask_never_replaces_a_scan(brain, tmp_path, cli):

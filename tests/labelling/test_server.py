@@ -31,11 +31,11 @@ sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._
 
 
 @pytest.fixture(scope="module", autouse=True)
-def label_environment(tmp_path_factory):
+def label_environment(once, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(environment.VARIABLE, os.environ.get(environment.VARIABLE, f"{sys.prefix}-label"))
-        if not (environment.folder() / "ready").exists():
-            subprocess.run([sys.executable, "-m", "fedpipeline", "label", "--setup"], check=True)
+        set_up = [sys.executable, "-m", "fedpipeline", "label", "--setup"]
+        once("label", lambda _: (environment.folder() / "ready").exists() or subprocess.run(set_up, check=True))
         (shims := tmp_path_factory.mktemp("shim") / "sitecustomize.py").write_text(SHIM)
         patch.setenv("PYTHONPATH", str(shims.parent), prepend=os.pathsep)
         yield
@@ -72,7 +72,7 @@ def serving(site, folder, *options):
     with (folder / "server.log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
         try:
             while "Uvicorn running" not in (output := (folder / "server.log").read_text()):
-                assert server.poll() is None, output
+                assert server.poll() is None, output[-3000:]
                 time.sleep(0.2)
             yield client
         finally:
@@ -88,9 +88,8 @@ def test_infer_correct_train_and_infer_again(brain, tmp_path):
     with serving(site, tmp_path) as client:
         info = client.call("get", "/info/", headers={"Origin": "https://example.org"})
         assert "access-control-allow-origin" not in info.headers
-        assert {name: model["labels"] for name, model in info.json()["models"].items()} == dict.fromkeys(
-            ["refiner", "threshnet"], {"ventricular csf": 1, "grey matter": 2, "white matter": 3}
-        )
+        labels = {"ventricular csf": 1, "grey matter": 2, "white matter": 3}
+        assert [info.json()["models"][name]["labels"] for name in ("refiner", "threshnet")] == [labels, labels]
         before = client.infer("refiner", "anna")
         np.testing.assert_allclose(before.affine, affine, atol=1e-3)
         assert min(dice(before.voxels == value, expected == value) for value in (1, 2, 3)) >= 0.99
@@ -121,6 +120,7 @@ def test_infer_correct_train_and_infer_again(brain, tmp_path):
         client.call("delete", "/datastore/image", params={"id": "01"})
         shutil.copyfile(shipped_bundle("threshnet") / "models/model.pt", run / "bundles/refiner/models/model.pt")
         assert requests.post(f"{client.url}/infer/refiner?image=anna", timeout=60).status_code == 500
+        time.sleep(2)  # uploads are looked for once a second
         assert (site / "new.nii.gz").read_bytes() == scan.read_bytes()
     assert (site / "01/01_T1w.nii.gz").exists()
 

@@ -114,10 +114,8 @@ def test_a_faulty_site_is_left_out_returns_and_leaks_nothing(tmp_path, start):
 
 
 def test_secure_aggregation_gives_the_plain_mean_and_the_server_no_model(stroke_file, tmp_path):
-    file = stroke_file.with_name("secure.yaml")
-    file.write_text(
-        stroke_file.read_text().replace("rounds: 4", "rounds: 2\nfirst_epochs: 1\ncompare: true\nsecure_aggregation: true")
-    )
+    file, secure = stroke_file.with_name("secure.yaml"), "first_epochs: 1\ncompare: true\nsecure_aggregation: true"
+    file.write_text(stroke_file.read_text().replace("rounds: 4", "rounds: 2") + secure)
     with ExitStack() as stack:
         assert [party.wait() for party in kills.networked(file, tmp_path, stack).values()] == [0, 0, 0]
     plain = fedpipeline.run_federation(file, out=tmp_path / "plain")
@@ -173,6 +171,13 @@ def test_wrong_kits_are_refused_with_the_cause_and_ctrl_c_leaves_nothing(stroke_
         assert psutil.Process(party.process.pid).children() == []
         party.send(signal.SIGINT)
         assert party.wait(20) == 130
+
+
+def test_a_server_never_takes_over_another_federations_run(stroke_file, stroke_run, tmp_path, cli):
+    out = shutil.copytree(stroke_run.path, tmp_path / "run")
+    (out / "metrics.json").write_text(json.dumps(stroke_run.metrics | {"finished": False}))
+    kit = fedpipeline.provision(stroke_file, host="localhost", port=free_port(), out=tmp_path / "kits")[0]
+    assert "a run of another federation" in cli("serve", kit, "--out", out).stderr
 
 
 def test_a_site_leaves_a_server_that_overreaches(stroke_file, tmp_path, start):
