@@ -84,6 +84,8 @@ def _prepare(plan: Plan, threads: int, progress: Progress) -> tuple[LocalExperim
     notes, subjects = require_sound(cohorts, plan.recipe.task)
     for note in notes:
         progress.note(note)
+    if isinstance(plan.settings.start_from, Path):
+        progress.note("Scores mean little for validation subjects that `start_from` was trained on.")
     if plan.settings.secure_aggregation:
         progress.note("On one machine no weights travel, so `secure_aggregation` only sets the plain mean.")
     return experiment, subjects

@@ -12,6 +12,7 @@ from fedpipeline.imaging.annotations import FINAL, identifier, tag_of
 from fedpipeline.imaging.layouts import Description, Named, with_bids_entities, with_numbered_channels
 from fedpipeline.imaging.listing import Listing
 from fedpipeline.imaging.naming import LABEL, SEPARATORS, SORTING_FOLDERS, Naming, names_another_sequence, subject_in
+from fedpipeline.imaging.register import Register
 from fedpipeline.imaging.studies import UNFIT, Study, studies_in
 from fedpipeline.imaging.volume import Source, image_suffix, path_of
 from fedpipeline.tasks import Task
@@ -51,11 +52,6 @@ class Case:
         if any(role.startswith(f"{LABEL}:") for role in self.files):
             return {name: self._one(f"{LABEL}:{name}", f"*_{name}.nii.gz") for name in task.classes}
         return self._one(LABEL, "*_seg.nii.gz")
-
-    def goes_by(self, path: Path) -> bool:
-        """Whether MONAI Label's file of this name stands for the case."""
-        files = [each for sources in self.files.values() for each in sources if isinstance(each, Path)]
-        return identifier(path) == self.name or any(identifier(path) == identifier(each) != "" for each in files)
 
     def _one(self, role: str, pattern: str) -> Source:
         sources, what = self.files.get(role, ()), role.replace(":", " of ")
@@ -113,7 +109,7 @@ def find_cases(
         subject = min(subjects - {""}, key=len, default="") if "" not in subjects or not place else ""
         name = next(filter(None, map(names.get, group)), None) or subject or _folder_name(folder.joinpath(*place))
         cases.append(Case(name, dict(roles), description.values(task)))
-    return sorted(_with_submitted(named_apart(cases), submitted), key=lambda case: case.name)
+    return sorted(_with_submitted(named_apart(cases), submitted, task), key=lambda case: case.name)
 
 
 def _conversions(study: Study, folder: Path, named: Named, task: Task) -> list[Path]:
@@ -126,13 +122,27 @@ def _conversions(study: Study, folder: Path, named: Named, task: Task) -> list[P
     ]
 
 
-def _with_submitted(cases: Sequence[Case], labels: Sequence[Path]) -> list[Case]:
+def served_cases(site: Path, cases: Sequence[Case], task: Task) -> dict[str, str]:
+    """The case for each name under which MONAI Label serves a site's scans, or their copies."""
+    scans = [(case.name, each) for case in cases for each in case.files.get(next(iter(task.channels), ""), ())]
+    scans = [(name, each) for name, each in scans if site in path_of(each).parents]
+    register, beside = (
+        Register(site),
+        {identifier(path_of(each)): n for n, each in scans if path_of(each).parent == site},
+    )
+    named = {name: name for name, _ in scans} | beside
+    return {key: name for key, name in named.items() if key not in register.entries} | register.owners(scans)
+
+
+def _with_submitted(cases: Sequence[Case], labels: Sequence[Path], task: Task) -> list[Case]:
     """A label that was submitted in MONAI Label replaces its case's others. Of several, the newest counts."""
     by_name = {case.name: case for case in cases}
-    scans = ((case, role, path_of(source)) for case in cases for role in case.files for source in case.files[role])
-    owners = {identifier(path): case.name for case, role, path in scans if not role.startswith(LABEL)}
+    owners = {site: served_cases(site, cases, task) for site in {label.parents[2] for label in labels}}
     for label in sorted(labels, key=lambda path: path.stat().st_mtime):
-        name = identifier(label) if identifier(label) in by_name else owners.get(identifier(label), identifier(label))
+        name = owners[label.parents[2]].get(identifier(label))
+        if name is None:  # its scan is gone or, as in `evaluate`, is not asked for
+            stray = identifier(label) in by_name and by_name[identifier(label)].scanned(task)
+            name = f"labels/final/{label.name}" if stray else identifier(label)
         files = by_name[name].files if name in by_name else {}
         kept = {role: sources for role, sources in files.items() if not role.startswith(LABEL)}
         by_name[name] = Case(name, kept | {LABEL: [label]})

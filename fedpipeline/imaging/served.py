@@ -4,8 +4,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from fedpipeline.errors import InputError
-from fedpipeline.imaging.annotations import WORKSPACE
-from fedpipeline.imaging.cases import find_cases
+from fedpipeline.imaging.annotations import WORKSPACE, identifier
+from fedpipeline.imaging.cases import find_cases, served_cases
 from fedpipeline.imaging.listing import Listing
 from fedpipeline.imaging.series import Series
 from fedpipeline.imaging.volume import Source
@@ -22,9 +22,9 @@ def sequences_of(served: Path, task: Task) -> list[Source]:
     served = served.resolve()
     folder = site_of(served) or served.parent
     listing = Listing(Listing.of(folder, series=False).images, _series_in(folder))
-    for case in find_cases(folder, task, listing):
-        if case.goes_by(served):
-            return case.scans(task)
+    cases = find_cases(folder, task, listing)
+    if owner := served_cases(folder, cases, task).get(identifier(served)):
+        return next(case for case in cases if case.name == owner).scans(task)
     raise InputError(f"{served} is one image, but this model reads {', '.join(task.channels)}. Put them side by side.")
 
 

@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 import sys
-import time
 from pathlib import Path
-from threading import Thread
+from typing import Any
 
 from fedpipeline.errors import InputError, UsageError
+from fedpipeline.imaging.annotations import identifier
 from fedpipeline.labelling.launch import HOST
 from fedpipeline.labelling.workspace import Workspace, link
+from fedpipeline.tasks import Task
 from fedpipeline.training.bundle import Bundle
 from fedpipeline.training.weights import load_weights
 
@@ -23,11 +24,10 @@ def serve(site: str, model: str | None, task: str | None, port: int) -> None:
             load_weights(Bundle(root).network(), root / "models/model.pt")
         else:
             _note(f"{root.name} has no weights, so it can only be trained. Restart this command after that.")
-    count = workspace.offer_scans(Bundle(bundles[0]).task, _note)
+    count = workspace.offer_scans(model_task := Bundle(bundles[0]).task, _note)
     app = shutil.copytree(Path(sys.prefix, "monailabel/sample-apps/monaibundle"), run / "app", dirs_exist_ok=True)
     link(app / "model", Path("../bundles"))
     _note(f"Serving {count} scans at http://{HOST}:{port}. Models that are trained there are kept in {run}.")
-    Thread(target=_keep_uploads, args=(workspace,), daemon=True).start()
 
     os.chdir(app)  # MONAI Label reads and writes files of its own in the working folder
     from monailabel import config
@@ -44,13 +44,25 @@ def serve(site: str, model: str | None, task: str | None, port: int) -> None:
         str(port),
         *(word for pair in settings.items() for word in ("--conf", *pair)),
     ]
+    _keep_uploads(workspace, model_task)
     Main().run()
 
 
-def _keep_uploads(workspace: Workspace) -> None:
-    while True:
-        time.sleep(1)
-        workspace.keep_uploads()
+def _keep_uploads(workspace: Workspace, task: Task) -> None:
+    """Left to itself, MONAI Label lets an upload replace a scan of the same name, and take over its label."""
+    from fastapi import HTTPException
+    from monailabel.datastore.local import LocalDatastore
+
+    add_image = LocalDatastore.add_image
+
+    def add_and_keep(datastore: Any, image_id: str, image_filename: str, image_info: Any) -> Any:
+        try:
+            workspace.keep_upload(image_id or identifier(Path(image_filename)), Path(image_filename), task)
+        except InputError as error:
+            raise HTTPException(409, str(error)) from error
+        return add_image(datastore, image_id, image_filename, image_info)
+
+    LocalDatastore.add_image = add_and_keep
 
 
 def _note(text: str) -> None:

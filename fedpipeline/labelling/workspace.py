@@ -4,22 +4,25 @@ Both are copies, in the site's `.monailabel`, since MONAI Label can delete and o
 their record are links, and so are saved in the site's own folder.
 """
 
-import json
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import yaml
+
 from fedpipeline.errors import InputError, UsageError
+from fedpipeline.federation.settings_file import INHERITED, read_file
 from fedpipeline.imaging.annotations import DRAFT, FINAL, RECORDS, WORKSPACE, identifier, tag_of
-from fedpipeline.imaging.cases import Case, find_cases
-from fedpipeline.imaging.labels import laid_on, read_class_maps
-from fedpipeline.imaging.volume import files_of, image_suffix, read_volume, write_volume
+from fedpipeline.imaging.cases import Case, find_cases, served_cases
+from fedpipeline.imaging.cohort import load_record, record_of
+from fedpipeline.imaging.register import Register, content_of
+from fedpipeline.imaging.volume import Source, image_suffix, path_of, read_volume, write_volume
 from fedpipeline.inference.stamps import digest_of_files
 from fedpipeline.machine import shipped_bundle
-from fedpipeline.storage import atomically, write_text
+from fedpipeline.storage import atomically, numbered, write_text
 from fedpipeline.tasks import BUNDLES, Task
+from fedpipeline.training.bundle import Bundle
 
 
 @dataclass(frozen=True)
@@ -43,63 +46,74 @@ class Workspace:
                     (draft / path.parent.name).mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(path, draft / path.parent.name / path.name)
                 draft.rename(copy)
+        final = Bundle(run / "bundles" / next(iter(sources)))
+        described = {key: value for key, value in final.config("train").items() if key in INHERITED}
+        stored = read_file(file) if model and (file := model / "federation.yaml").is_file() else {}
+        described |= {"task": final.task.name, "preset": stored.get("preset", "compact")}
+        write_text(run / "federation.yaml", yaml.safe_dump(described))  # for `start_from`
         return run, [run / "bundles" / name for name in sources]
 
     def offer_scans(self, task: Task, note: Callable[[str], None]) -> int:
         """Copy each case's first sequence, and offer a label that it has as a draft. Returns their number."""
-        self.keep_uploads()
-        cases = [case for case in find_cases(self.site, task) if case.scanned(task)]
-        self.studies.joinpath(*DRAFT).mkdir(parents=True, exist_ok=True)
+        cases, register = [case for case in find_cases(self.site, task) if case.scanned(task)], Register(self.site)
         self.site.joinpath(*FINAL).mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(self.studies.joinpath(*DRAFT), ignore_errors=True)
+        self.studies.joinpath(*DRAFT).mkdir(parents=True)
         link(self.studies.joinpath(*FINAL), Path("../../..", *FINAL))
         link(self.studies / RECORDS, Path("../..", RECORDS))
-        offered = set(self._offered())
-        self._list(offered | {self._name(case, task) for case in cases})
-        count = 0
+        labelled = {identifier(path) for path in self.site.joinpath(*FINAL).iterdir()}
+        # Of a case's names, one that has a label comes last, and so is kept.
+        names = sorted(served_cases(self.site, cases, task).items(), key=lambda each: each[0] in labelled)
+        known = {case: name for name, case in names if name in register.entries or name in labelled}
+        copies = set()
         for case in cases:
             try:
-                self._offer(case, task)
-                count += 1
+                source, taken = case.scans_to_segment(task)[0], labelled | register.entries.keys()
+                name = known.get(case.name) or next(p.name for p in numbered(Path(case.name)) if p.name not in taken)
+                register.entries[name] = register.entry_of(source)
+                copies.add(copy := self.studies / f"{name}{self._suffix(source)}")
+                self._offer(case, task, copy)
             except InputError as error:
-                note(f"{case.name} is left out: {error}")
-        return count
+                note(f"{case.name}: {error}")
+        register.save()
+        for copy in self.studies.iterdir():
+            # MONAI Label forgets a label's segment names when its scan is gone.
+            if image_suffix(copy) and copy not in copies and identifier(copy) not in labelled:
+                copy.unlink()
+        return sum(copy.exists() for copy in copies)
 
-    def keep_uploads(self) -> None:
-        """Copy a scan that was added in Slicer to the site's own folder, where its label is."""
-        with suppress(FileNotFoundError, ValueError):  # MONAI Label may be writing its record
-            record, offered = json.loads((self.site / RECORDS).read_bytes()), set(self._offered())
-            for name in {key + each["image"]["ext"] for key, each in record["objects"].items()} - offered:
-                if (self.studies / name).is_file() and not (self.site / name).exists():
-                    with atomically(self.site / name) as draft:
-                        shutil.copyfile(self.studies / name, draft)
-                    self._list(offered := offered | {name})
-
-    def _name(self, case: Case, task: Task) -> str:
-        """A file that MONAI Label could serve from the site's folder itself keeps its name, and so its record."""
-        first = next(iter(case.files.get(next(iter(task.channels)), ())), None)
-        if isinstance(first, Path) and first.parent == self.site and first.name.endswith((".nii", ".nii.gz", ".nrrd")):
-            return first.name
-        return f"{case.name}.nii.gz"
-
-    def _offer(self, case: Case, task: Task) -> None:
-        source, copy = case.scans_to_segment(task)[0], self.studies / self._name(case, task)
-        draft = self.studies.joinpath(*DRAFT, f"{identifier(copy)}{image_suffix(copy)}")
-        fresh = copy.exists() and all(path.stat().st_ctime < copy.stat().st_mtime for path in files_of(source))
-        if fresh and (draft.exists() or not case.labelled):
+    def keep_upload(self, name: str, file: Path, task: Task) -> None:
+        """Copy a scan that was added in Slicer to the site's own folder, where its label will be."""
+        register, [channel, *others] = Register(self.site), task.channels
+        if others or not image_suffix(file) or Path(name).name != name:
+            raise InputError(f"Put this case's files in {self.site}, and restart `fedpipeline label`.")
+        if name in register.entries:
+            if register.entries[name]["content"] != content_of(file):
+                raise InputError(f"Another scan is called '{name}', and would lose its label. Rename this one.")
             return
-        scan = read_volume(source)
+        folder = next(path for path in numbered(self.site / "uploads" / name) if not path.exists())
+        with atomically(kept := folder / f"{channel}{image_suffix(file)}") as draft:
+            shutil.copyfile(file, draft)
+        register.entries[name] = register.entry_of(kept)
+        register.save()
+
+    def _suffix(self, source: Source) -> str:
+        """MONAI Label keeps a scan's record only while its suffix stays."""
+        own = image_suffix(path_of(source))
+        return own if own in (".nii", ".nrrd") else ".nii.gz"
+
+    def _offer(self, case: Case, task: Task, copy: Path) -> None:
+        """A name always stands for the same content, so a copy that is there is current."""
+        has_draft = case.labelled and not (isinstance(label := case.label(task), Path) and tag_of(label))
+        if copy.exists() and not has_draft:
+            return
+        scan = read_volume(case.scans(task)[0])
         plain = replace(scan, affine=scan.affine_mm, unit="mm", qform=None, codes=(1, 1), note="", stamp="")
-        write_volume(replace(plain, path=copy))
-        if case.labelled and not (isinstance(label := case.label(task), Path) and tag_of(label)):
-            maps = read_class_maps(label, task.classes, case.values or task.usual_labels)
-            write_volume(replace(plain, voxels=laid_on(maps, scan), path=draft))
-
-    def _offered(self) -> list[str]:
-        path = self.site / WORKSPACE / "offered.json"
-        return list(json.loads(path.read_bytes())) if path.exists() else []
-
-    def _list(self, names: set[str]) -> None:
-        write_text(self.site / WORKSPACE / "offered.json", json.dumps(sorted(names)))
+        if not copy.exists():
+            write_volume(replace(plain, path=copy))
+        if has_draft:
+            truth = load_record(record_of(case, task), task).truth  # it is checked as for training
+            write_volume(replace(plain, voxels=truth, path=self.studies.joinpath(*DRAFT, copy.name)))
 
 
 def link(path: Path, target: Path) -> None:

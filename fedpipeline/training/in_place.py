@@ -28,14 +28,14 @@ def given_cohort(config: Mapping[str, Any]) -> Cohort | None:
 
 
 def prepare(trainer: SliceTrainer, root: Path, task: Task) -> None:
-    """Fit the schedule to the epochs that were asked for, and add the cases that the site had labelled before."""
+    """Fit the schedule to the epochs that were asked for, and add the site's earlier labels, but for its validation."""
     trainer.epochs, loader = trainer.state.max_epochs or 1, trainer.data_loader
     if (weights := root / "models/model.pt").exists():
         trainer.scale_rates(FINE_TUNING_RATE)
         if not weights.with_name(BACKUP).exists():
             shutil.copyfile(weights, weights.with_name(BACKUP))
     if site := site_of(root.resolve().parent):
-        earlier = [each for each in find_cohort(site, task, validate=[]).train if not _submitted(each)]
+        earlier = [each for each in find_cohort(site, task).train if not _submitted(each)]
         loader.subjects += [load_record(record, task) for record in earlier]
     if not loader.subjects:
         raise InputError("There is no labelled scan to train on. Submit a label first.")

@@ -17,6 +17,7 @@ from scipy.spatial.transform import Rotation
 
 import fedpipeline
 from benchmarks.parties import free_port
+from fedpipeline.federation.plan import make_plan
 from fedpipeline.imaging.cohort import find_cohort, load_record
 from fedpipeline.imaging.volume import read_volume
 from fedpipeline.labelling import environment
@@ -83,7 +84,7 @@ def test_infer_correct_train_and_infer_again(brain, tmp_path):
     turned = nib.load(brain).as_reoriented([[2, -1], [0, 1], [1, -1]])
     affine = nib.affines.from_matvec(Rotation.from_euler("xy", [15, 8], degrees=True).as_matrix()) @ turned.affine
     scan = save((site := tmp_path / "site") / "anna/t1.nii.gz", np.asarray(turned.dataobj), affine)
-    make_site(site, [1])
+    make_site(site, [1, 2])
     expected = np.asarray(fedpipeline.segment(scan)[0].image.dataobj)
     with serving(site, tmp_path) as client:
         info = client.call("get", "/info/", headers={"Origin": "https://example.org"})
@@ -112,7 +113,8 @@ def test_infer_correct_train_and_infer_again(brain, tmp_path):
         assert dice(after == 3, corrected == 3) > 0.9
         assert (after == 1).sum() < 0.7 * (before.voxels == 1).sum()
         [run] = site.glob(".monailabel/run-*")
-        assert "on 2 subjects" in (run / "bundles/refiner/docs/README.md").read_text()
+        subjects = len({"anna", *(each["name"] for each in find_cohort(site, TISSUE).train)})
+        assert f"on {subjects} subjects" in (run / "bundles/refiner/docs/README.md").read_text()
         assert dice(np.asarray(fedpipeline.segment(scan, model=run)[0].image.dataobj) == 3, after == 3) > 0.99
 
         upload = {"file": ("new.nii.gz", scan.read_bytes())}
@@ -120,8 +122,8 @@ def test_infer_correct_train_and_infer_again(brain, tmp_path):
         client.call("delete", "/datastore/image", params={"id": "01"})
         shutil.copyfile(shipped_bundle("threshnet") / "models/model.pt", run / "bundles/refiner/models/model.pt")
         assert requests.post(f"{client.url}/infer/refiner?image=anna", timeout=60).status_code == 500
-        time.sleep(2)  # uploads are looked for once a second
-        assert (site / "new.nii.gz").read_bytes() == scan.read_bytes()
+        assert requests.put(f"{client.url}/datastore/image?image=02", files=upload, timeout=60).status_code == 409
+    assert (site / "uploads/new/t1.nii.gz").read_bytes() == scan.read_bytes()
     assert (site / "01/01_T1w.nii.gz").exists()
 
 
@@ -137,6 +139,9 @@ def test_stroke_reads_its_other_sequences_and_trains(stroke_run, tmp_path):
         client.train("sumnet_fantom")
         assert dice(client.infer("sumnet_fantom", "07").voxels == 2, voxels_of(truth) == 2) > 0.8
     assert fedpipeline.evaluate(truth, site, classes=["penumbra", "core"]).mean["core"]["dice"] == 1
+    [run] = site.glob(".monailabel/run-*")
+    plan = make_plan(None, {"site": site}, {"start_from": run}, tmp_path / "next")
+    assert list(plan.recipe.first_state().models) == ["sumnet_fantom"]
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused_at_the_start(stroke_run, tmp_path):
