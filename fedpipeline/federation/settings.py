@@ -164,7 +164,7 @@ class Settings(Section):
                 "only average them. Use fedavg or fedprox."
             )
         if self.secure_aggregation and self.preset == "paper":
-            yield "under `secure_aggregation`, a `paper` model would take over 1 GB a message. Use `preset: compact`."
+            yield "under `secure_aggregation`, a `paper` model would take about 1 GB a message. Use `preset: compact`."
         known = ["background", *(TISSUES if self.task == "tissue" else classes)]
         for name, site in self.sites.items():
             yield from (

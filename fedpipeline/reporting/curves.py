@@ -15,7 +15,7 @@ SITE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"
 
 
 def learning_curves(metrics: Mapping[str, Any]) -> dict[str, str]:
-    """Each curve that has a point, by its caption."""
+    """Each curve by its caption. One that was measured in only the last of several rounds is no curve."""
     final = BUNDLES[metrics["task"]][-1]
 
     def loss(record: Mapping[str, Any]) -> float | None:
@@ -38,7 +38,7 @@ def _curve(metrics: Mapping[str, Any], value_of: Callable[[Mapping[str, Any]], f
             axes.plot(
                 list(points), list(points.values()), "o-" if len(points) < 20 else "-", color=colour, markersize=4
             )
-    if not axes.lines:
+    if not any(len(line.get_xydata()) >= min(len(metrics["rounds"]), 2) for line in axes.lines):  # type: ignore[arg-type]
         return None
     axes.set(xlabel="round", xlim=(-0.5, len(metrics["rounds"]) - 0.5))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -17,7 +17,7 @@ from fedpipeline.reporting.summary import ARMS, closing_table, site_dice
 from fedpipeline.storage import write_text
 from fedpipeline.tasks import Task, title
 
-NOISE = 0.005  # a smaller difference in mean Dice is not called a gain or a loss
+NOISE = 0.01  # a smaller difference in mean Dice is not called a gain or a loss
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,9 @@ def _gains(metrics: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
             verdict = "Not measured"
         else:
             gain = dice["federated"] - dice["alone"]
-            verdict = f"{'Yes' if gain > NOISE else 'No' if gain < -NOISE else 'No clear change'}: {gain:+.3f}"
+            verdict = f"{'Yes' if gain > NOISE else 'No' if gain < -NOISE else 'No clear change'}: {gain:+.3f}".replace(
+                "-", "−"
+            )
         yield {"site": name, "subjects": site["validate"], "dice": dice, "verdict": verdict}
 
 

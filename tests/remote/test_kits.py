@@ -40,7 +40,7 @@ def test_each_kit_holds_its_own_part_and_a_site_can_be_added(tmp_path, cli):
     [
         ("secure_aggregation: true\nstrategy: median", "can only average"),
         ("secure_aggregation: true\ntask: stroke\nstrategy: matched", "can only average"),
-        ("secure_aggregation: true\npreset: paper", "over 1 GB"),
+        ("secure_aggregation: true\npreset: paper", "about 1 GB"),
         ("strategy: trimmed_mean\nquorum: 2", "needs three sites"),
         ("secure_aggregation: true\ntask: stroke\nstrategy: median", "can only average"),
         ("task: stroke\nstrategy: fedma\nrounds: 12", "17 layers"),

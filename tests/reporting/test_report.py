@@ -35,7 +35,8 @@ def test_the_report_opens_offline_with_each_sites_gain(browser, run, width):
         sum(north[arm]["refiner"][f"dice_{name}"] for name in ("csf", "gm", "wm")) / 3 for arm in ("alone", "federated")
     )
     cards = page.locator(".card").all_inner_texts()
-    assert all(text in cards[0] for text in ("north", f"{federated - alone:+.3f}", f"{alone:.3f}", "pooled"))
+    assert all(text in cards[0] for text in ("north", f"{abs(federated - alone):.3f}", f"{alone:.3f}", "pooled"))
+    assert ("Yes" in cards[0]) == (federated - alone > 0.01)
     assert cards[1].startswith("<b>[red]x")
     text = page.inner_text("body")
     assert all(
