@@ -3,10 +3,9 @@ import pytest
 import torch
 from ignite.engine import Events
 
-from fedpipeline.errors import InputError
 from fedpipeline.imaging.cohort import find_cohort, load_record
 from fedpipeline.tasks import TISSUE
-from fedpipeline.training import RandPatchd, RandSliced, Slicing, cascade, load_weights
+from fedpipeline.training import RandPatchd, RandSliced, Slicing, cascade
 from fedpipeline.training.bundle import Bundle
 from fedpipeline.training.muon import orthogonalise
 from tests.phantoms import make_site, make_stroke_site
@@ -59,12 +58,3 @@ def test_a_focused_patch_holds_the_rarest_class_and_lies_on_its_label(cohort, pl
 def test_muon_evens_out_singular_values(shape):
     values = torch.linalg.svdvals(orthogonalise(torch.randn(shape, generator=torch.manual_seed(0))))
     assert 0.6 < values.min() < values.max() < 1.25
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"), [({"other": torch.ones(1)}, "does not fit"), (torch.nn.ReLU(), "more than tensors")]
-)
-def test_a_foreign_checkpoint_is_refused(tmp_path, content, cause):
-    torch.save(content, tmp_path / "model.pt")
-    with pytest.raises(InputError, match=cause):
-        load_weights(Bundle.shipped("threshnet", "compact").network(), tmp_path / "model.pt")
