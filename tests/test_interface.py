@@ -15,7 +15,7 @@ import fedpipeline
 from benchmarks.install import snapshot
 from fedpipeline.errors import UsageError
 from fedpipeline.machine import shipped_bundle
-from tests.phantoms import AFFINE, STROKE_AFFINE, make_site, phantom, stroke_phantom, voxels_of
+from tests.phantoms import AFFINE, STROKE_AFFINE, make_site, phantom, save, stroke_phantom, voxels_of
 
 ROOT = Path(__file__).parent.parent
 
@@ -94,3 +94,16 @@ def test_an_installed_wheel_segments_a_head_and_stays_as_it_is(brain, tmp_path):
         (tmp_path / "lib/fedpipeline" / name).exists()
         for name in ("reporting/report.html", "labelling/requirements.txt")
     )
+
+
+def test_a_changed_file_beside_images_in_memory_is_segmented_again(stroke_run, tmp_path):
+    scans, _ = stroke_phantom(7)
+    case = {name: nib.Nifti1Image(voxels, STROKE_AFFINE) for name, voxels in scans.items()}
+    case["tmax"] = save(tmp_path / "tmax.nii", scans["tmax"], STROKE_AFFINE)
+
+    def skipped():
+        return fedpipeline.segment(case, tmp_path / "mask.nii.gz", model=stroke_run.path)[0].skipped
+
+    assert [skipped(), skipped()] == [False, True]
+    save(case["tmax"], scans["tmax"] / 2, STROKE_AFFINE)
+    assert not skipped()

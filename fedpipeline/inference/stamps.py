@@ -36,7 +36,8 @@ class Stamp:
 
     @classmethod
     def of(cls, scans: Sequence[Source], model: str = "") -> Self:
-        if images := [read_volume(scan) for scan in scans if isinstance(scan, FileBasedImage)]:
+        if any(isinstance(scan, FileBasedImage) for scan in scans):
+            images = map(read_volume, scans)
             content = _digest(np.ascontiguousarray(part).data for each in images for part in (each.voxels, each.affine))
             return cls(content, content, model)
         files = [path for scan in scans for path in files_of(scan)]
