@@ -1,5 +1,6 @@
 """Writing files so that a reader sees the old one or the new one, never a part."""
 
+import hashlib
 import os
 import sys
 import uuid
@@ -36,6 +37,11 @@ def write_private(path: Path, content: bytes) -> None:
     with atomically(path) as draft:
         draft.touch(0o600)
         draft.write_bytes(content)
+
+
+def sha256_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def remove_drafts(folder: Path) -> None:

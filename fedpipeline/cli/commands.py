@@ -114,6 +114,7 @@ def segment(
     threads: Threads = None,
 ) -> None:
     """Label ventricular CSF (1), grey (2) and white matter (3) or, with a stroke model, penumbra (1) and core (2)."""
+    _import_nibabel_alone()
     results = fedpipeline.segment(
         inputs,
         out,
@@ -244,7 +245,6 @@ def label(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be in another encoding
-    _import_nibabel_alone()
     try:
         app(prog_name="fedpipeline")
     except (InputError, RunError, OSError) as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 from fedpipeline.federation.embedded import EmbeddedTransport
 from fedpipeline.federation.experiment import Experiment
-from fedpipeline.federation.messages import Scores
+from fedpipeline.federation.messages import Models, Scores
 from fedpipeline.federation.pictures import pictures_of
 from fedpipeline.federation.progress import Progress
 from fedpipeline.federation.recipe import Recipe
@@ -46,9 +46,7 @@ class LocalExperiment(Experiment):
 
     def site(self, arm: str, name: str) -> Site:
         number = sorted(self.cohorts).index(name)  # a site's name may be no file name
-        site = self._site(f"{arm}/site-{number}", name, self.cohorts[name], self.bundles)
-        site.own_models = self.own_models.get(name, {})
-        return site
+        return self._site(f"{arm}/site-{number}", name, self.cohorts[name], self.bundles, self.own_models.get(name))
 
     def train_alone(self, rounds: int, stop: Event | None = None) -> dict[str, Scores]:
         """Each site by itself, for its own steps. Setting `stop` ends it with an `AbortedError`."""
@@ -74,7 +72,9 @@ class LocalExperiment(Experiment):
         pooled = Rounds(transport=transport, strategy=FedAvg(), sites=["pooled"], rounds=rounds)
         self.score("pooled", replace(federation, strategy=FedAvg()), self.train("pooled", pooled))
 
-    def _site(self, place: str, name: str, cohort: Cohort, bundles: Mapping[str, Bundle]) -> Site:
+    def _site(
+        self, place: str, name: str, cohort: Cohort, bundles: Mapping[str, Bundle], own: Models | None = None
+    ) -> Site:
         return Site(
             name,
             bundles,
@@ -82,6 +82,7 @@ class LocalExperiment(Experiment):
             seed=self.settings.seed,
             local_epochs=self.settings.local_epochs,
             first_epochs=self.settings.first_epochs,
+            own_models=own,
             rate=self.settings.rate,
             folder=self.folder.checkpoints / place,
             on_step=partial(self.progress.step, name),

@@ -11,7 +11,6 @@ from PIL import Image
 from fedpipeline.imaging.cohort import Cohort, load_record
 from fedpipeline.imaging.conform import restore
 from fedpipeline.imaging.overlay import painted, three_planes
-from fedpipeline.imaging.resampling import sides
 from fedpipeline.imaging.slices import AXIS, stacked
 from fedpipeline.imaging.subjects import Subject
 from fedpipeline.imaging.volume import Volume
@@ -40,17 +39,13 @@ def pictures_of(run: Path, cohorts: Mapping[str, Cohort], *, threads: int) -> Pi
     cases, steps = [], list[Image.Image]()
     for rank, (dice, name, subject) in ({"Only": best} if best is worst else {"Best": best, "Worst": worst}).items():
         mask, values = model.probabilities(subject.image).argmax(0), model.task.mask_values
-        scan = Volume(subject.image[0], np.diag([*_spacing(subject), 1]), Path())
+        scan = Volume(subject.image[0], np.diag([*subject.geometry.conformed_spacing, 1]), Path())
         through = subject.label if subject.label.any() else mask
         rows = three_planes(scan, [values[subject.label], values[mask]], through=through)
         cases.append(Shown(f"{rank} case: {name}, mean Dice {dice:.3f}", {"truth": rows[0], "model": rows[1]}))
         if model.task.name == "tissue" and not steps:
             steps = _steps(run, model, subject, mask)
     return Pictures(cases, steps)
-
-
-def _spacing(subject: Subject) -> np.ndarray:
-    return np.asarray(subject.geometry.spacing * sides(subject.geometry.box) / subject.shape)
 
 
 @torch.no_grad()
@@ -67,6 +62,6 @@ def _steps(run: Path, model: Model, subject: Subject, refined: np.ndarray) -> li
     for _ in range(network.steps):
         actions = network.q_values(view, actions).argmax(3)
         masks.append(network.one_hot(network.threshold(padded / maximum, actions))[0].argmax(0).numpy())
-    spacing, values = np.delete(_spacing(subject), AXIS[plane]), model.task.mask_values
+    spacing, values = np.delete(subject.geometry.conformed_spacing, AXIS[plane]), model.task.mask_values
     masks.append(stacked(refined, plane)[index])
     return [painted(grey / 1.15, values[mask[: grey.shape[0], : grey.shape[1]]], spacing) for mask in masks]

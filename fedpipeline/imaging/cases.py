@@ -89,8 +89,9 @@ def find_cases(
     named = with_bids_entities(named)
     chosen: dict[Path, list[Source]] = {}
     names = {}
+    scans = {path: subject for path, (role, subject) in named.items() if role in task.channels and image_suffix(path)}
     for study in studies_in(folder, listing.series, {subject for _, subject in named.values()}):
-        if files := _conversions(study, folder, named, task):
+        if files := _conversions(study, folder, scans):
             if series is None:
                 continue
             named = {path: reading for path, reading in named.items() if path not in files}
@@ -112,14 +113,10 @@ def find_cases(
     return sorted(_with_submitted(named_apart(cases), submitted, task), key=lambda case: case.name)
 
 
-def _conversions(study: Study, folder: Path, named: Named, task: Task) -> list[Path]:
-    """The image files of a case that also has its DICOM. They are read instead."""
+def _conversions(study: Study, folder: Path, scans: Mapping[Path, str]) -> list[Path]:
+    """Of the image files in `scans`, each with its subject, those of this study's case. They are read instead."""
     name, home = _folder_name(folder / study.home), study.home
-    return [
-        path
-        for path, (role, subject) in named.items()
-        if role in task.channels and image_suffix(path) and (subject == name or (not subject and home in path.parents))
-    ]
+    return [path for path, subject in scans.items() if subject == name or (not subject and home in path.parents)]
 
 
 def served_cases(site: Path, cases: Sequence[Case], task: Task) -> dict[str, str]:

@@ -36,9 +36,13 @@ class Geometry:
     extracted: bool  # whether a skull was removed
 
     @property
+    def conformed_spacing(self) -> np.ndarray:
+        return np.asarray(self.spacing * sides(self.box) / self.shape)
+
+    @property
     def voxel_ml(self) -> float:
         """The volume of a conformed voxel."""
-        return float(np.prod(self.spacing * sides(self.box) / self.shape) / 1000)
+        return float(np.prod(self.conformed_spacing) / 1000)
 
     def crop(self, voxels: np.ndarray) -> np.ndarray:
         return np.asarray(orientations.apply_orientation(voxels, self.orientation))[self.box]

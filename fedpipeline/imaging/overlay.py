@@ -19,6 +19,11 @@ PIXELS_PER_MM = 2
 GAP = 8  # pixels
 
 
+def colour_of(value: int) -> tuple[int, int, int]:
+    """The colour of a mask's value, in overlays, the report and a DICOM SEG."""
+    return COLOURS[(value - 1) % len(COLOURS)]
+
+
 def write_overlay(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
     """Three planes, bare and with the mask, over a legend. It holds no text of the scan's."""
     if path.exists() and MARK.encode() not in path.read_bytes():
@@ -28,7 +33,7 @@ def write_overlay(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> Non
     picture.paste(planes)
     draw, font, left = ImageDraw.Draw(picture), ImageFont.load_default(16), GAP
     for name, value in task.values.items():
-        draw.text((left, planes.height + GAP), title(name), COLOURS[(value - 1) % len(COLOURS)], font)
+        draw.text((left, planes.height + GAP), title(name), colour_of(value), font)
         left += int(font.getlength(title(name))) + 3 * GAP
     draw.text((left, planes.height + GAP), "The patient's right is on the right.", "grey", font)
     with atomically(path) as draft:

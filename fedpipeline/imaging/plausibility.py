@@ -3,7 +3,6 @@
 import numpy as np
 
 from fedpipeline.imaging.conform import Geometry
-from fedpipeline.imaging.resampling import sides
 
 BRAIN_ML = (700, 2400)  # from a child's brain to a large adult's with a rim of CSF
 MOST_CUT_CM2 = 40  # such a cut takes about 1% of a brain; a tight crop only touches it
@@ -33,10 +32,9 @@ def t1_doubt(image: np.ndarray, geometry: Geometry) -> str | None:
 
 def _coverage_doubt(image: np.ndarray, geometry: Geometry) -> str | None:
     """A conformed brain has a margin around it, unless the field of view ends there."""
-    spacing = geometry.spacing * sides(geometry.box) / geometry.shape
     for axis in range(3):
         pixels = max(np.count_nonzero(image[0].take(end, axis)) for end in (0, -1))
-        if (area := pixels * np.delete(spacing, axis).prod() / 100) > MOST_CUT_CM2:
+        if (area := pixels * np.delete(geometry.conformed_spacing, axis).prod() / 100) > MOST_CUT_CM2:
             return f"the scan ends inside the brain, across {area:.0f} cm². Slices are missing: export all of them."
     return None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from fedpipeline.errors import InputError
 from fedpipeline.imaging.series import Series
 from fedpipeline.imaging.volume import Source, files_of, path_of
-from fedpipeline.storage import write_text
+from fedpipeline.storage import sha256_of, write_text
 
 FORMAT = 1
 
@@ -56,5 +56,4 @@ def content_of(source: Source) -> str:
 
 @lru_cache(maxsize=10_000)
 def _of_file(path: Path, *version: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return sha256_of(path).hex()

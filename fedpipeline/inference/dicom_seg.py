@@ -11,7 +11,7 @@ from pydicom.sr.codedict import codes
 
 from fedpipeline import __version__
 from fedpipeline.errors import InputError
-from fedpipeline.imaging.overlay import COLOURS
+from fedpipeline.imaging.overlay import colour_of
 from fedpipeline.imaging.volume import Volume
 from fedpipeline.storage import atomically
 from fedpipeline.tasks import Task, title
@@ -92,5 +92,5 @@ def _segment(number: int, name: str, task: Task) -> highdicom.seg.SegmentDescrip
         algorithm_identification=highdicom.AlgorithmIdentificationSequence(
             MAKER, codes.DCM.ArtificialIntelligence, __version__
         ),
-        display_color=highdicom.color.CIELabColor.from_rgb(*COLOURS[(task.values[name] - 1) % len(COLOURS)]),
+        display_color=highdicom.color.CIELabColor.from_rgb(*colour_of(task.values[name])),
     )

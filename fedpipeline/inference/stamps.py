@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Self
@@ -20,6 +21,7 @@ from fedpipeline.errors import InputError
 from fedpipeline.imaging.intensities import sidecar
 from fedpipeline.imaging.series import Series
 from fedpipeline.imaging.volume import Source, Volume, files_of, read_volume
+from fedpipeline.storage import sha256_of
 
 MASK_ENDING = "_dseg.nii.gz"
 
@@ -74,7 +76,7 @@ class Earlier:
         except (ValueError, TypeError):
             return cls(mask, None)
 
-    @property
+    @cached_property
     def edited(self) -> bool:
         return self.stamp is not None and self.stamp.voxels != digest_of_voxels(self.mask.voxels)
 
@@ -104,11 +106,7 @@ def free_name(folder: Path, case: str, ours: Stamp, taken: Iterable[str] = ()) -
 
 
 def digest_of_files(paths: Iterable[Path]) -> str:
-    def of_file(path: Path) -> bytes:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
-
-    return _digest(map(of_file, paths))
+    return _digest(map(sha256_of, paths))
 
 
 def digest_of_model(paths: Iterable[Path]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 from PIL import Image
 
-from fedpipeline.imaging.overlay import COLOURS
+from fedpipeline.imaging.overlay import colour_of
 from fedpipeline.reporting.curves import SITE_COLOURS, learning_curves
 from fedpipeline.reporting.summary import ARMS, closing_table, site_dice
 from fedpipeline.storage import write_text
@@ -47,7 +47,7 @@ def write_report(path: Path, metrics: Mapping[str, Any], settings: str, pictures
         site_colours=dict(zip(metrics["sites"], SITE_COLOURS * len(metrics["sites"]), strict=False)),
         attendance=list(_attendance(metrics)),
         pictures=pictures,
-        class_colours={title(name): COLOURS[(value - 1) % len(COLOURS)] for name, value in values.items()},
+        class_colours={title(name): colour_of(value) for name, value in values.items()},
         settings=settings,
     )
     write_text(path, page)
