@@ -11,7 +11,7 @@ from PIL import Image
 from fedpipeline.imaging.cohort import Cohort, load_record
 from fedpipeline.imaging.conform import restore
 from fedpipeline.imaging.overlay import painted, three_planes
-from fedpipeline.imaging.slices import AXIS, stacked
+from fedpipeline.imaging.slices import AXIS, cut
 from fedpipeline.imaging.subjects import Subject
 from fedpipeline.imaging.volume import Volume
 from fedpipeline.inference.model import Model
@@ -24,11 +24,11 @@ from fedpipeline.training.weights import load_weights
 
 def pictures_of(run: Path, cohorts: Mapping[str, Cohort], *, threads: int) -> Pictures | None:
     """They show conformed scans, which hold the brain and no face."""
-    model, scored = Model(run, threads=threads), []
+    model, scored = Model(run), []
     for site, cohort in cohorts.items():
         for record in cohort.validate:
             subject = load_record(record, model.task)
-            mask, truth = restore(model.probabilities(subject.image), subject.geometry), subject.truth
+            mask, truth = restore(model.probabilities(subject.image, threads), subject.geometry), subject.truth
             classes = range(1, len(model.task.classes) + 1)
             dice = mean(overlap_scores(mask == each, truth == each)["dice"] for each in classes)
             scored.append((dice, f"{record['name']} at {site}", subject))
@@ -38,7 +38,7 @@ def pictures_of(run: Path, cohorts: Mapping[str, Cohort], *, threads: int) -> Pi
     best, worst = scored[-1], min(scored, key=lambda each: each[0])
     cases, steps = [], list[Image.Image]()
     for rank, (dice, name, subject) in ({"Only": best} if best is worst else {"Best": best, "Worst": worst}).items():
-        mask, values = model.probabilities(subject.image).argmax(0), model.task.mask_values
+        mask, values = model.probabilities(subject.image, threads).argmax(0), model.task.mask_values
         scan = Volume(subject.image[0], np.diag([*subject.geometry.conformed_spacing, 1]), Path())
         through = subject.label if subject.label.any() else mask
         rows = three_planes(scan, [values[subject.label], values[mask]], through=through)
@@ -55,13 +55,13 @@ def _steps(run: Path, model: Model, subject: Subject, refined: np.ndarray) -> li
     network = load_weights(Bundle(root).network(), root / "models/model.pt").eval()
     assert isinstance(network, ThreshNet)
     index = subject.shape[AXIS[plane]] // 2
-    grey = stacked(subject.image[0], plane)[index]
-    padded = torch.from_numpy(model.slicing.slab(subject.image, plane, index)[None, model.slicing.centre])
-    view, maximum = network.observe(padded)
+    window = model.slicing.window(subject.image, plane, index)
+    [grey] = cut(subject.image[0], plane, index, window)
+    view, maximum = network.observe(shown := torch.from_numpy(grey[None, None]))
     actions, masks = network.blank(view), []
     for _ in range(network.steps):
         actions = network.q_values(view, actions).argmax(3)
-        masks.append(network.one_hot(network.threshold(padded / maximum, actions))[0].argmax(0).numpy())
+        masks.append(network.one_hot(network.threshold(shown / maximum, actions))[0].argmax(0).numpy())
     spacing, values = np.delete(subject.geometry.conformed_spacing, AXIS[plane]), model.task.mask_values
-    masks.append(stacked(refined, plane)[index])
-    return [painted(grey / 1.15, values[mask[: grey.shape[0], : grey.shape[1]]], spacing) for mask in masks]
+    masks.append(cut(refined, plane, index, window)[0])
+    return [painted(grey / 1.15, values[mask], spacing) for mask in masks]

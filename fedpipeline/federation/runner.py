@@ -81,7 +81,7 @@ def _prepare(plan: Plan, threads: int, progress: Progress) -> tuple[LocalExperim
     """Read and check all that the run needs, and write nothing."""
     cohorts = plan.cohorts()
     experiment = LocalExperiment(plan.recipe, plan.folder, cohorts, threads=threads, progress=progress)
-    notes, subjects = require_sound(cohorts, plan.recipe.task)
+    notes, subjects = require_sound(cohorts, plan.recipe.task, threads=threads)
     for note in notes:
         progress.note(note)
     if isinstance(plan.settings.start_from, Path):

@@ -78,7 +78,7 @@ def normalised(coarse: np.ndarray) -> np.ndarray:
 
 def _dark_share(scan: Volume, filled: np.ndarray) -> float:
     """The share of the foreground that is about as dark as bone or air."""
-    sample = scan.voxels[::2, ::2, ::2][filled[::2, ::2, ::2]].astype(np.float32)
+    sample = scan.voxels.T[::2, ::2, ::2][filled.T[::2, ::2, ::2]].astype(np.float32)
     if not sample.size or sample.min() < -0.2 * (bright := np.percentile(sample, 90)):  # a signed map has no such level
         return 0.0
     return float(np.mean(sample < 0.15 * bright))

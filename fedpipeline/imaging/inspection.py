@@ -15,6 +15,8 @@ from fedpipeline.imaging.labels import read_label
 from fedpipeline.imaging.plausibility import brain_ml, size_doubt, t1_doubt
 from fedpipeline.imaging.subjects import Subject
 from fedpipeline.imaging.volume import read_volume
+from fedpipeline.machine import usable_threads
+from fedpipeline.parallel import side_by_side
 from fedpipeline.tasks import Task, title
 
 
@@ -48,23 +50,37 @@ class Check:
 
 
 def inspect(
-    cohorts: Mapping[str, Cohort], task: Task, *, everything: bool = False, all_classes: bool = True
+    cohorts: Mapping[str, Cohort],
+    task: Task,
+    *,
+    everything: bool = False,
+    all_classes: bool = True,
+    threads: int | None = None,
 ) -> tuple[Check, list[Subject]]:
     """Check the labelled cases or, with `everything`, also list label values and read the scans that have no label.
 
     `all_classes` requires that each class is trained on, which one site of several need not do.
     The subjects need not be read again while the caller holds them.
     """
-    cases, loaded, notes = [], [], []
+    listed = [
+        (CheckedCase(site, record["name"], use), record)
+        for site, cohort in cohorts.items()
+        for use, records in (("train", cohort.train), ("validate", cohort.validate), ("skipped", cohort.unlabelled))
+        for record in records
+        if everything or use != "skipped"
+    ]
+
+    def read(entry: tuple[CheckedCase, Record]) -> Subject | None:
+        try:
+            return _read(*entry, task, list_values=everything)
+        except InputError as error:
+            entry[0].problems += str(error).splitlines()
+            return None
+
+    cases, notes = [case for case, _ in listed], []
+    with side_by_side(read, listed, usable_threads(threads)) as subjects:
+        loaded = [(case, subject) for case, subject in zip(cases, subjects, strict=True) if subject]
     for site, cohort in cohorts.items():
-        for use, records in (("train", cohort.train), ("validate", cohort.validate), ("skipped", cohort.unlabelled)):
-            for record in records if everything or use != "skipped" else ():
-                cases.append(case := CheckedCase(site, record["name"], use))
-                try:
-                    if subject := _read(case, record, task, list_values=everything):
-                        loaded.append((case, subject))
-                except InputError as error:
-                    case.problems += str(error).splitlines()
         if cohort.skipped:
             notes.append(f"{site}: skipping the cases that lack a scan or a label: {', '.join(cohort.skipped)}.")
         if cohort.train and not cohort.validate:
@@ -85,10 +101,10 @@ def inspect(
 
 
 def require_sound(
-    cohorts: Mapping[str, Cohort], task: Task, *, all_classes: bool = True
+    cohorts: Mapping[str, Cohort], task: Task, *, all_classes: bool = True, threads: int | None = None
 ) -> tuple[list[str], list[Subject]]:
     """The notes and the subjects, or one error that lists every problem."""
-    check, subjects = inspect(cohorts, task, all_classes=all_classes)
+    check, subjects = inspect(cohorts, task, all_classes=all_classes, threads=threads)
     if check.problems:
         raise InputError("\n".join(check.problems))
     return check.notes, subjects

@@ -4,7 +4,7 @@ import tempfile
 from dataclasses import dataclass
 from threading import Lock
 from typing import IO
-from weakref import WeakSet, finalize
+from weakref import WeakSet, WeakValueDictionary, finalize
 
 import numpy as np
 
@@ -28,14 +28,16 @@ class Spilled:
     shape: tuple[int, ...]
 
     def view(self) -> np.ndarray:
-        """Only the parts that are read take up memory, and only while the view is held."""
+        """Only the parts that are read take up memory, and only while the view is held. Holders share it."""
         if not all(self.shape):
             return np.empty(self.shape, self.dtype)
         with _lock:  # mapping moves the file's position
-            return np.asarray(np.memmap(self.scratch.file, self.dtype, "c", self.offset, self.shape))
+            if (view := _held.get(key := (self.scratch, self.offset))) is None:
+                view = _held[key] = np.asarray(np.memmap(self.scratch.file, self.dtype, "c", self.offset, self.shape))
+            return view
 
 
-_lock, _open = Lock(), WeakSet[_Scratch]()
+_lock, _open, _held = Lock(), WeakSet[_Scratch](), WeakValueDictionary[tuple[_Scratch, int], np.ndarray]()
 
 
 def spill(array: np.ndarray) -> Spilled:

@@ -126,5 +126,5 @@ def load_subject(files: SubjectFiles) -> Subject:
         *((path, path.is_file() and path.stat().st_mtime_ns) for path in paths),
     )
     if (subject := _in_use.get(key)) is None:
-        subject = _in_use[key] = Subject(files)
+        subject = _in_use.setdefault(key, Subject(files))  # another thread may have read it meanwhile
     return subject

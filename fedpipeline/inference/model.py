@@ -22,7 +22,7 @@ from fedpipeline.tasks import BUNDLES, Task
 class Model:
     """The final model of a run folder, any one bundle's folder, or, for None, the shipped refiner."""
 
-    def __init__(self, folder: Path | None, *, threads: int) -> None:
+    def __init__(self, folder: Path | None) -> None:
         bundle = shipped_bundle("refiner") if folder is None else _bundle_in(folder)
         config_file, network_file = bundle / "configs/inference.json", bundle / "models/model.onnx"
         try:
@@ -32,17 +32,17 @@ class Model:
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise InputError(f"{bundle} is damaged ({error}). Copy the whole folder again.") from error
         self.digest = digest_of_model([config_file, network_file])
-        self.threads, self.batch = threads, 32 if "CUDAExecutionProvider" in self.session.get_providers() else 2
+        self.batch = 32 if "CUDAExecutionProvider" in self.session.get_providers() else 2
 
-    def predict(self, scans: Sequence[Volume]) -> Prediction:
+    def predict(self, scans: Sequence[Volume], threads: int) -> Prediction:
         image, geometry = conform(scans, self.task)
-        probabilities = self.probabilities(image)
+        probabilities = self.probabilities(image, threads)
         mask = restore(probabilities, geometry, self.task.mask_values)
         return Prediction(self.task, scans[0], image, geometry, probabilities, mask)
 
-    def probabilities(self, image: np.ndarray) -> np.ndarray:
+    def probabilities(self, image: np.ndarray, threads: int) -> np.ndarray:
         """Of a conformed image."""
-        with ThreadPoolExecutor(self.threads) as pool:
+        with ThreadPoolExecutor(threads) as pool:
             return self.slicing.predict(image, self._run, batch=self.batch, map_=pool.map)
 
     def _run(self, slabs: np.ndarray) -> np.ndarray:

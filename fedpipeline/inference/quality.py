@@ -15,7 +15,8 @@ def doubt(image: np.ndarray, geometry: Geometry, probabilities: np.ndarray, task
     """Why these probabilities of a conformed image should not be believed, or None."""
     if task.name == "tissue" and (why := t1_doubt(image, geometry)):
         return why
-    sample = probabilities[:, ::2, ::2][:, image[0, ::2, ::2] != 0]
+    brain = image[0, ::2, ::2] != 0
+    sample = np.stack([each[::2, ::2][brain] for each in probabilities])
     shares = np.bincount(sample.argmax(0), minlength=len(sample)) / sample.shape[1]
     if task.name == "stroke" and shares[1:].sum() > MOST_LESION:
         return f"the lesion fills {shares[1:].sum():.0%} of the brain. Check the sequences and their units."

@@ -10,12 +10,13 @@ from fedpipeline.errors import InputError, UsageError
 from fedpipeline.imaging.cases import STROKE_HINT, Case, case_name, find_scans
 from fedpipeline.imaging.naming import LABEL
 from fedpipeline.imaging.series import Series
-from fedpipeline.imaging.volume import files_of, image_suffix, read_volume
+from fedpipeline.imaging.volume import Source, files_of, image_suffix, read_volume
 from fedpipeline.inference.model import Model
-from fedpipeline.inference.outputs import Outputs, Segmentation
+from fedpipeline.inference.outputs import Outputs, Prediction, Segmentation
 from fedpipeline.inference.stamps import MASK_ENDING, Earlier, Stamp, free_name
 from fedpipeline.inference.volumes import VolumeTable, measure
 from fedpipeline.machine import usable_threads
+from fedpipeline.parallel import lanes, side_by_side
 from fedpipeline.storage import AnyPath, numbered
 from fedpipeline.tasks import Task
 
@@ -50,9 +51,10 @@ def segment(
         threads: CPU cores to use. The default is all.
         on_case: called with each outcome as it is ready.
     """
+    threads = usable_threads(threads)
     if task == "stroke" and model is None:
         raise UsageError(STROKE_HINT)
-    network = Model(None if model is None else Path(model), threads=usable_threads(threads))
+    network = Model(None if model is None else Path(model))
     if task not in (None, network.task.name):
         raise UsageError(f"The task is given as '{task}', but the model is for {network.task.name}.")
     given = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Sequence) else inputs
@@ -61,15 +63,16 @@ def segment(
     if place is None and (overlay or probabilities):
         raise UsageError("Overlays and probability maps are files. Give `out`.")
     table = VolumeTable(place / "volumes.csv", network.task) if place and not image_suffix(place) else None
-    batch, results = _Batch(network, place, {case.name for case in cases}, overlay, probabilities), []
-    for case in cases:
-        results.append(result := batch.outcome(case))
-        if table and (
-            result.mask or not table.path.with_name(result.case + MASK_ENDING).exists()
-        ):  # a row tells of a mask
-            table.put(result.case, result.volumes, f"failed: {result.problem}" if result.problem else "ok")
-        if on_case:
-            on_case(result)
+    threads_each = threads // lanes(len(cases), threads)
+    batch, results = _Batch(network, threads_each, place, {case.name for case in cases}, overlay, probabilities), []
+    with side_by_side(batch.outcome, cases, threads) as outcomes:
+        for result in outcomes:
+            results.append(result)
+            # A row tells of a mask.
+            if table and (result.mask or not table.path.with_name(result.case + MASK_ENDING).exists()):
+                table.put(result.case, result.volumes, f"failed: {result.problem}" if result.problem else "ok")
+            if on_case:
+                on_case(result)
     return results
 
 
@@ -108,6 +111,7 @@ def _place(out: Path, cases: Sequence[Case], task: Task) -> Path:
 @dataclass(frozen=True)
 class _Batch:
     model: Model
+    threads: int
     out: Path | None
     names: set[str]
     overlay: bool
@@ -118,7 +122,7 @@ class _Batch:
         try:
             sources = case.scans_to_segment(task)
             if self.out is None:
-                return self.model.predict([read_volume(source) for source in sources]).in_memory(name)
+                return self._predict(sources).in_memory(name)
             stamp = Stamp.of(sources, self.model.digest)
             if image_suffix(self.out):
                 path, earlier = self.out, Earlier.at(self.out)
@@ -131,8 +135,11 @@ class _Batch:
                 return Segmentation(name, path, volumes, others=outputs.others, skipped=True)
             if earlier:
                 earlier.require_replaceable()
-            return outputs.write(name, self.model.predict([read_volume(source) for source in sources]), stamp)
+            return outputs.write(name, self._predict(sources), stamp)
         except InputError as error:
             return Segmentation(name, problem=" ".join(str(error).splitlines()))
         except MemoryError:
             return Segmentation(name, problem="it does not fit in this computer's memory. Crop or resample it.")
+
+    def _predict(self, sources: Sequence[Source]) -> Prediction:
+        return self.model.predict([read_volume(source) for source in sources], self.threads)

@@ -46,30 +46,40 @@ class Refiner(StrictNetwork):
     def forward(self, slabs: Tensor) -> Tensor:
         """Probabilities (N, 1 + class, H, W) for whole slabs, whose H and W are multiples of 8."""
         view, maximum = self.threshnet.observe(slabs[:, self.centre : self.centre + 1])
-        return self.cascade(slabs, self.coarse_masks(slabs, view, maximum))[-1].float().softmax(1)
+        logits = self.cascade(slabs, self.coarse_masks(slabs, view, maximum))[-1].float()
+        odds = (logits - logits.amax(1, keepdim=True)).exp()  # ONNX Runtime's softmax is slow over so few channels
+        return odds / odds.sum(1, keepdim=True)
 
     def coarse_masks(self, slabs: Tensor, view: Tensor, maximum: Tensor) -> Tensor:
         """ThreshNet's masks on `slabs`, which may be patches of the slices that `view` shows whole."""
         return self.threshnet.threshold(slabs[:, self.centre : self.centre + 1] / maximum, self.threshnet.choose(view))
 
-    def cascade(self, slabs: Tensor, masks: Tensor) -> list[Tensor]:
-        """The logits of the three passes, at strides 8; 8, 4; and 8, 4, 1."""
+    def cascade(self, slabs: Tensor, masks: Tensor, passes: int = 3, detached: bool = False) -> list[Tensor]:
+        """The logits of the three passes, at strides 8; 8, 4; and 8, 4, 1.
+
+        With fewer `passes` the first are left out. With `detached`, no gradient flows from a pass to the one before.
+        """
         shared = [torch.cat([slabs, masks], 1).contiguous(memory_format=torch.channels_last)]
         for stage in self.shared:
             shared.append(stage(shared[-1]))
         stride = max(1, int(2 ** (len(self.shared) - 1)))
+        coarser = finer = F.avg_pool2d(masks, stride)
+        outputs: list[Tensor] = []
 
-        seed = F.avg_pool2d(masks, stride)
-        first8 = self.head8(self._encode(shared, seed, seed)[4])
+        if passes > 2:
+            outputs.append(self.head8(self._encode(shared, coarser, finer)[4]))
+            coarser = finer = as_mask(outputs[-1], 8 // stride, detached)
 
-        mask8 = as_mask(first8, 8 // stride)
-        features = self._encode(shared, mask8, mask8)
-        second8, second4 = self.head8(features[4]), self.head4(self.up4(features[4], features[3]))
+        if passes > 1:
+            features = self._encode(shared, coarser, finer)
+            outputs += [self.head8(features[4]), self.head4(self.up4(features[4], features[3]))]
+            coarser, finer = as_mask(outputs[-2], 8 // stride, detached), as_mask(outputs[-1], 4 // stride, detached)
 
-        features = self._encode(shared, as_mask(second8, 8 // stride), as_mask(second4, 4 // stride))
+        features = self._encode(shared, coarser, finer)
         decoded = self.up4(features[4], features[3])
         full = self.head1(self.up1(self.up2(decoded, features[2]), features[1]))
-        return [first8, second8, second4, self.head8(features[4]), self.head4(decoded), full]
+        outputs += [self.head8(features[4]), self.head4(decoded), full]
+        return outputs
 
     def _encode(self, shared: list[Tensor], coarser: Tensor, finer: Tensor) -> list[Tensor]:
         """The input, then the features at strides 1, 2, 4 and 8."""
@@ -82,14 +92,15 @@ class Refiner(StrictNetwork):
         return features
 
 
-def as_mask(logits: Tensor, scale: int) -> Tensor:
+def as_mask(logits: Tensor, scale: int, detached: bool) -> Tensor:
     """One pass's output as the next one's input: probabilities without the background, enlarged."""
+    logits = logits.detach() if detached else logits
     return F.interpolate(logits.softmax(1)[:, 1:], scale_factor=float(scale), mode="bilinear")
 
 
-def convolution(inputs: int, outputs: int, *, size: int = 3, stride: int = 1) -> nn.Sequential:
+def convolution(inputs: int, outputs: int, *, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(
-        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)
+        nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)
     )
 
 
@@ -114,7 +125,7 @@ class Up(nn.Module):
         self.narrow, self.merge = nn.Conv2d(inputs, outputs, 1), convolution(outputs, outputs)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
-        return self.merge(F.interpolate(self.narrow(x), scale_factor=2.0) + skip)
+        return self.merge(F.interpolate(self.narrow(x), scale_factor=2.0).add_(skip))
 
 
 class PyramidPooling(nn.Module):

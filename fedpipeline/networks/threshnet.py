@@ -55,11 +55,12 @@ class ThreshNet(StrictNetwork):
 
     def observe(self, slices: Tensor) -> tuple[Tensor, Tensor]:
         """The agent's view of each slice, scaled so that its maximum is 1, and that maximum."""
-        maximum = slices.amax((1, 2, 3), keepdim=True).clamp(min=1e-6)
         if self.maximum > 0:
-            maximum = torch.full_like(maximum, self.maximum)
+            maximum = torch.full_like(slices[:, :, :1, :1], self.maximum)
+        else:
+            maximum = slices.amax((1, 2, 3), keepdim=True).clamp(min=1e-6)
         # Whole-number indices pick the same pixels in every runtime; nearest-neighbour resizing does not.
-        middles = 2 * torch.arange(self.view, device=slices.device) + 1
+        middles = torch.arange(1, 2 * self.view, 2, device=slices.device)
         rows, columns = middles * slices.shape[2] // (2 * self.view), middles * slices.shape[3] // (2 * self.view)
         return slices.index_select(2, rows).index_select(3, columns) / maximum, maximum
 

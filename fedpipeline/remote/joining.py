@@ -45,7 +45,7 @@ def join(
         progress: told of each step and round. By default nothing is printed.
     """
     progress, threads = progress or Progress(), usable_threads(threads)
-    ready = _Ready.of(kit, data, progress)
+    ready = _Ready.of(kit, data, progress, threads)
     folders = (
         _SiteFolder(p) for p in ([Path(out)] if out else numbered(Path("runs", ready.kit.folder.resolve().name)))
     )
@@ -93,7 +93,7 @@ class _Ready:
     subjects: list[Subject]  # held, so that they are read once
 
     @classmethod
-    def of(cls, kit: AnyPath, data: AnyPath | None, progress: Progress) -> "_Ready":
+    def of(cls, kit: AnyPath, data: AnyPath | None, progress: Progress, threads: int | None = None) -> "_Ready":
         own = Kit.read(Path(kit), server=False)
         [(name, site)] = own.settings.sites.items()
         if data is not None:
@@ -103,7 +103,7 @@ class _Ready:
         settings = own.settings.model_copy(update={"sites": {name: site}})
         cohorts, recipe = cohorts_of(settings), Recipe(settings)
         recipe.own_models()
-        notes, subjects = require_sound(cohorts, recipe.task, all_classes=False)
+        notes, subjects = require_sound(cohorts, recipe.task, all_classes=False, threads=threads)
         for note in notes:
             progress.note(note)
         return cls(own, with_splits(settings, cohorts), cohorts[name], subjects)

@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 from monai.transforms import Compose
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from fedpipeline.imaging.cohort import Record, load_record
 from fedpipeline.imaging.slices import Slicing
 from fedpipeline.tasks import Task
+
+HELD = 12  # subjects that stay in memory while batches are drawn from them
+STRETCH = 40  # batches that are drawn from those
 
 
 class SliceLoader:
@@ -43,6 +46,10 @@ class SliceLoader:
         return self.steps
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
-        for _ in range(self.steps):
-            chosen = self.random.integers(len(self.subjects), size=self.batch_size)
-            yield default_collate([self.transform({"subject": self.subjects[index]}) for index in chosen])
+        for first in range(0, self.steps, STRETCH):
+            subjects = [self.subjects[index] for index in self.random.permutation(len(self.subjects))[:HELD]]
+            _held = [(subject.image, subject.label) for subject in subjects]
+            for _ in range(first, min(first + STRETCH, self.steps)):
+                chosen = self.random.integers(len(subjects), size=self.batch_size)
+                items = [self.transform({"subject": subjects[index]}) for index in chosen]
+                yield {key: torch.from_numpy(np.stack([item[key] for item in items])) for key in items[0]}

@@ -37,13 +37,13 @@ class CascadePSPLoss(nn.Module):
 
 
 class CascadeDiceLoss(nn.Module):
-    """Dice and cross-entropy at stride 1, and `coarse` times the cross-entropy of each coarser output."""
+    """Cross-entropy and `dice` times the Dice loss at stride 1, and `coarse` times each coarser cross-entropy."""
 
-    def __init__(self, *, coarse: float) -> None:
+    def __init__(self, *, coarse: float, dice: float = 1.0) -> None:
         super().__init__()
-        self.coarse, self.full = (
-            coarse,
-            DiceCELoss(include_background=False, softmax=True, batch=True, smooth_nr=1, smooth_dr=1),
+        self.coarse = coarse
+        self.full = DiceCELoss(
+            include_background=False, softmax=True, batch=True, smooth_nr=1, smooth_dr=1, lambda_dice=dice
         )
 
     def forward(self, outputs: Sequence[Tensor], label: Tensor) -> Tensor:

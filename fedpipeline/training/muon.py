@@ -1,6 +1,7 @@
 """Muon (Jordan et al., 2024) for convolutions, which `torch.optim.Muon` does not take."""
 
 from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -10,15 +11,19 @@ NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 
 
 def orthogonalise(matrix: Tensor, *, steps: int = 4) -> Tensor:
-    """Move every singular value towards 1."""
+    """Move every singular value towards 1. The iteration runs on the Gram matrix, which is far smaller."""
     if len(matrix) > matrix.shape[1]:
         return orthogonalise(matrix.T, steps=steps).T
     a, b, c = NEWTON_SCHULZ
     matrix = matrix / (matrix.norm() + 1e-7)
-    for _ in range(steps):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=b, alpha=c), matrix, beta=a)
-    return matrix
+    gram = matrix @ matrix.T
+    factors = []
+    for step in range(steps):
+        factors.append(factor := torch.addmm(gram, gram, gram, beta=b, alpha=c))
+        factor.diagonal().add_(a)
+        if step < steps - 1:
+            gram = factor @ gram @ factor
+    return reduce(torch.matmul, factors) @ matrix
 
 
 class Muon(torch.optim.AdamW):
@@ -45,7 +50,8 @@ class Muon(torch.optim.AdamW):
                 # AdamW expects a step count in every state that it loads.
                 self.state[kernel].update(velocity=torch.zeros_like(kernel), step=torch.tensor(0.0))
             velocity = self.state[kernel]["velocity"].lerp_(kernel.grad, 1 - group["momentum"])
-            direction = orthogonalise(kernel.grad.lerp(velocity, group["momentum"]).flatten(1)).view(kernel.shape)
+            ahead = kernel.grad.lerp(velocity, group["momentum"]).movedim(1, -1)  # channels last, so nothing is copied
+            direction = orthogonalise(ahead.flatten(1)).view(ahead.shape).movedim(-1, 1)
             kernel.mul_(1 - group["lr"] * group["weight_decay"]).sub_(direction, alpha=group["lr"])
             kernel.grad = None
         return super().step(closure)

@@ -4,17 +4,19 @@ They work on NumPy arrays: MONAI's own wrap each result in a MetaTensor, which c
 the transform itself.
 """
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from monai.transforms import Randomizable, Transform
 
-from fedpipeline.imaging.slices import AXIS, Plane, Slicing, stacked
+from fedpipeline.imaging.slices import AXIS, Plane, Slicing, Window, cut
 from fedpipeline.imaging.subjects import Subject
 from fedpipeline.networks import ThreshNet
 from fedpipeline.tasks import TISSUES
 from fedpipeline.training.scans import Item
-from fedpipeline.training.strips import with_rim
+from fedpipeline.training.strips import WIDEST_RIM, with_rim
 
 
 class RandSliced(Randomizable, Transform):
@@ -23,65 +25,108 @@ class RandSliced(Randomizable, Transform):
     A share `focus` of the slices is drawn through a voxel of the subject's rarest class, which is then
     given as `focus`. The rest are drawn by depth, `centring` above 1 favouring the middle.
     A share `rim` is given a rim of CSF, and a share `tight` is stripped down to its labels.
+    With `patch`, only a square of that side is cut, and the slice to label is also given `whole`.
     """
 
     def __init__(
-        self, slicing: Slicing, *, focus: float = 0.0, centring: float = 1.0, rim: float = 0.0, tight: float = 0.0
+        self,
+        slicing: Slicing,
+        *,
+        focus: float = 0.0,
+        centring: float = 1.0,
+        rim: float = 0.0,
+        tight: float = 0.0,
+        patch: int | None = None,
     ) -> None:
         self.slicing, self.focus, self.centring, self.rim, self.tight = slicing, focus, centring, rim, tight
+        self.patch = patch
+        self.windows: WeakKeyDictionary[Subject, dict[tuple[Plane, int], Window]] = WeakKeyDictionary()
 
     def __call__(self, data: Item) -> Item:
         plane = self.slicing.planes[self.R.randint(len(self.slicing.planes))]
         subject: Subject = data["subject"]
-        labels, focus = stacked(subject.label, plane), None
-        index = int(self.R.beta(self.centring, self.centring) * len(labels))
+        image, focus = subject.image, None
+        index = int(self.R.beta(self.centring, self.centring) * subject.shape[AXIS[plane]])
         if self.R.random() < self.focus and len(rare := subject.rarest_voxels):
             focus = rare[self.R.randint(len(rare))].tolist()
             index = focus.pop(AXIS[plane])
-        slab = self.slicing.slab(subject.image, plane, index)
-        label = np.zeros(slab.shape[1:], np.uint8)
-        label[: labels.shape[1], : labels.shape[2]] = labels[index]
+        known, item = self.windows.setdefault(subject, {}), {}
+        if (window := known.get((plane, index))) is None:
+            window = known[plane, index] = self.slicing.window(image, plane, index)
+        if self.patch:
+            item["whole"] = cut(image[0], plane, index, window)[0]
+            window = square_in(window, self.patch, focus, self.R, spare=WIDEST_RIM // 2)
+        item |= {
+            "image": self.slicing.slab(image, plane, index, window),
+            "label": cut(subject.label, plane, index, window)[0],
+        }
         if self.rim or self.tight:
-            self._strip_anew(slab, subject, plane, index)
+            self._strip_anew(item["image"], subject, plane, index, window)
+        focus = focus and [place - side.start for place, side in zip(focus, window, strict=True)]
         if plane != "sagittal" and self.R.random() < 0.5:  # rows run from left to right
-            slab, label = slab[:, ::-1], label[::-1]
-            focus = focus and [len(label) - 1 - focus[0], focus[1]]
-        return {"image": slab, "label": label, "focus": focus}
+            item = {key: values[..., ::-1, :].copy() for key, values in item.items()}
+            focus = focus and [len(item["label"]) - 1 - focus[0], focus[1]]
+        return item if self.patch else {**item, "focus": focus}
 
-    def _strip_anew(self, slab: np.ndarray, subject: Subject, plane: Plane, index: int) -> None:
+    def _strip_anew(self, slab: np.ndarray, subject: Subject, plane: Plane, index: int, window: Window) -> None:
         if (draw := self.R.random()) >= self.rim + self.tight:
             return
         slices = slab[: 2 * self.slicing.context + 1]
         whole = len(subject.files.task.classes) == len(TISSUES)  # or else the labels do not outline the brain
-        tissue = (self.slicing.slab(subject.label[None], plane, index)[: len(slices)] if whole else slices) > 0
+        tissue = (cut(subject.label, plane, index, window, self.slicing.context) if whole else slices) > 0
         slices[:] = with_rim(slices, tissue, self.R) if draw < self.rim else slices * tissue
 
 
+def square_in(
+    window: Window, size: int, focus: list[int] | None, random: np.random.RandomState, *, spare: int = 0
+) -> Window:
+    """A random square that holds `focus`, if there is one. It may reach `spare` pixels out of `window`."""
+    sides = []
+    for axis, side in enumerate(window):
+        first = max(side.start - spare, 0)
+        last = max(side.stop + spare - size, first)
+        start = min(max(focus[axis] - random.randint(size), first), last) if focus else random.randint(first, last + 1)
+        sides.append(slice(start, start + size))
+    return sides[0], sides[1]
+
+
 class RandScannerd(Randomizable, Transform):
-    """Imitate another scanner. A share `thick` gets thick slices; the rest are standard deviations of logarithms."""
+    """Imitate another scanner. A share `thick` gets thick slices; the rest are standard deviations of logarithms.
+
+    ThreshNet's `view`, if there is one, gets the same contrast.
+    """
 
     def __init__(self, slicing: Slicing, *, gamma: float, gain: float, bias: float, thick: float = 0.0) -> None:
         self.thick = thick
         self.slices, self.spreads = 2 * slicing.context + 1, (gamma, gain, bias, bias)
 
     def __call__(self, data: Item) -> Item:
-        image = np.ascontiguousarray(data["image"])
         gamma, gain, down, across = np.exp(self.R.normal(0, self.spreads)).tolist()
-        rows, columns = (np.linspace(-1, 1, size, dtype=np.float32) for size in image.shape[1:])
-        intensities = torch.from_numpy(image[: self.slices])
-        # Zeros make `pow` take its slow path.
-        intensities.copy_(intensities.clamp(min=1e-6).log_().mul_(gamma).exp_().mul_(intensities > 0))
-        image[: self.slices] *= gain * down ** rows[:, None] * across**columns
+        slices = data["image"][: self.slices]
+        rows, columns = (np.arange(size, dtype=np.float32) * (2 / size) - 1 for size in slices.shape[1:])
+        np.multiply(_to_the_power(slices, gamma), gain * down ** rows[:, None] * across**columns, out=slices)
         if self.thick and self.R.random() < self.thick:
-            intensities.copy_(self._thickened(intensities))
-        return {**data, "image": image}
+            slices[:] = self._thickened(slices)
+        if "view" not in data:
+            return data
+        return {**data, "view": _to_the_power(data["view"] * data["maximum"], gamma) * (gain / data["maximum"])}
 
-    def _thickened(self, slices: torch.Tensor) -> torch.Tensor:
+    def _thickened(self, slices: np.ndarray) -> np.ndarray:
         """As if acquired 2 to 5 times as thick along one axis, and conformed again."""
         shape, axis = list(slices.shape), self.R.randint(3)
         shape[axis] = max(round(shape[axis] / self.R.uniform(2, 5)), min(shape[axis], 2))
-        thinned = F.interpolate(slices[None, None], shape, mode="area")
-        return F.interpolate(thinned, slices.shape, mode="trilinear")[0, 0]
+        thinned = F.interpolate(torch.from_numpy(slices)[None, None], shape, mode="area")
+        return F.interpolate(thinned, slices.shape, mode="trilinear")[0, 0].numpy()
+
+
+def _to_the_power(intensities: np.ndarray, exponent: float) -> np.ndarray:
+    """Several times faster than `**`, which NumPy vectorises only on AVX-512."""
+    powers = np.maximum(intensities, np.float32(1e-6))
+    np.log(powers, out=powers)
+    powers *= exponent - 1
+    np.exp(powers, out=powers)
+    powers *= intensities
+    return np.asarray(powers)
 
 
 class RandTurnd(Randomizable, Transform):
@@ -97,14 +142,16 @@ class RandTurnd(Randomizable, Transform):
 
 
 class Observed(Transform):
-    """Add ThreshNet's `view` of the whole slice and its `maximum`, before a patch is cut."""
+    """Add ThreshNet's `view` of the whole slice, and its `maximum`."""
 
     def __init__(self, slicing: Slicing, threshnet: ThreshNet) -> None:
         self.centre, self.threshnet = slicing.context, threshnet
 
     def __call__(self, data: Item) -> Item:
-        view, maximum = self.threshnet.observe(torch.from_numpy(data["image"][None, self.centre, None]))
-        return {**data, "view": view[0], "maximum": maximum[0]}
+        data = dict(data)
+        whole = data.pop("whole", data["image"][self.centre])
+        view, maximum = self.threshnet.observe(torch.from_numpy(whole[None, None]))
+        return {**data, "view": view.numpy()[0], "maximum": maximum.numpy()[0]}
 
 
 class RandPatchd(Randomizable, Transform):
@@ -115,13 +162,6 @@ class RandPatchd(Randomizable, Transform):
 
     def __call__(self, data: Item) -> Item:
         data = dict(data)
-        focus, image, label = data.pop("focus"), data["image"], data["label"]
-        room = np.array(label.shape) - self.size
-        if room.min() < 0:
-            padding = [(0, max(-spare, 0)) for spare in room]
-            image, label, room = np.pad(image, [(0, 0), *padding]), np.pad(label, padding), room.clip(0)
-        corner = (
-            self.R.randint(room + 1) if focus is None else (focus - self.R.randint(self.size, size=2)).clip(0, room)
-        )
-        rows, columns = (slice(start, start + self.size) for start in corner)
-        return {**data, "image": image[:, rows, columns].copy(), "label": label[rows, columns].copy()}
+        rows, columns = (slice(0, size) for size in data["label"].shape)
+        square = square_in((rows, columns), self.size, data.pop("focus"), self.R)
+        return data | {key: cut(data[key][..., None], "axial", 0, square)[0] for key in ("image", "label")}

@@ -10,10 +10,12 @@ from ignite.metrics import Average
 from monai.engines import SupervisedTrainer
 from torch import Tensor, nn
 
+from fedpipeline.machine import keep_freed_memory
 from fedpipeline.training.loading import SliceLoader
 
 WARM_UP = 0.03  # share of the schedule
 LEAST_RATE = 0.005  # share of the peak rate that is left at the schedule's end and after it
+LEAST_TO_SETTLE = 100  # steps that batch norm's running statistics need
 
 
 class SliceTrainer(SupervisedTrainer):
@@ -22,6 +24,8 @@ class SliceTrainer(SupervisedTrainer):
     Args:
         epochs: the length of the whole schedule. A federation runs it a round at a time.
         decay: whether the learning rate warms up and then falls linearly, or stays as it is.
+        settle: the share of the schedule after which batch norm keeps to its stored statistics. A site's batches
+            all have its scanner's contrast, so their own statistics would hide from the network what it must learn.
     """
 
     data_loader: SliceLoader
@@ -39,6 +43,7 @@ class SliceTrainer(SupervisedTrainer):
         optimizer: torch.optim.Optimizer,
         loss_function: Callable[..., Tensor],
         train_handlers: Sequence[Any] | None = None,
+        settle: float | None = None,
     ) -> None:
         super().__init__(
             device,
@@ -50,7 +55,8 @@ class SliceTrainer(SupervisedTrainer):
             train_handlers=train_handlers,
             decollate=False,
         )
-        self.epochs, self.decay, self.seed = epochs, decay, seed
+        keep_freed_memory()
+        self.epochs, self.decay, self.seed, self.settle = epochs, decay, seed, settle
         self.peak_rates = [group["lr"] for group in optimizer.param_groups]
         self.trainable = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self.frozen: Sequence[str] = ()
@@ -86,7 +92,7 @@ class SliceTrainer(SupervisedTrainer):
     @torch.no_grad()
     def calibrate(self) -> None:
         """Replace the batch-norm statistics with their mean over one epoch, and change nothing else."""
-        norms = {m: m.momentum for m in self.network.modules() if isinstance(m, nn.BatchNorm2d)}
+        norms = {norm: norm.momentum for norm in self._norms()}
         if not norms:
             return
         self._start_epoch()
@@ -122,6 +128,12 @@ class SliceTrainer(SupervisedTrainer):
         self.network.train()
         for module in self.frozen:
             self.network.get_submodule(module).eval()
+        if self.settle is not None and self.progress >= self.settle and self.state.iteration >= LEAST_TO_SETTLE:
+            for norm in self._norms():
+                norm.eval()
+
+    def _norms(self) -> list[nn.BatchNorm2d]:
+        return [module for module in self.network.modules() if isinstance(module, nn.BatchNorm2d)]
 
     def _loss_of(self, batch: Mapping[str, Tensor]) -> Tensor:
         return self.loss({name: values.to(self.state.device) for name, values in batch.items()})

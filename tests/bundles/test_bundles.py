@@ -79,6 +79,25 @@ def test_a_bundle_stored_by_release_0_1_still_runs(brain, tmp_path):
     assert (voxels_of(tmp_path / "west-01_dseg.nii.gz") != voxels_of(fast.mask)).mean() < 1e-4
 
 
+def test_a_bundle_stored_by_release_0_2_still_trains_and_segments(tmp_path, capsys):
+    old = shutil.copytree(shipped_bundle("refiner"), tmp_path / "refiner")
+    for file in (old / f"configs/{name}.json" for name in CONFIGS):
+        config = json.loads(file.read_text())
+        del config["cropped"], config["slicing"]["cropped"]
+        if train := config.get("train"):
+            sliced, observed, scanner = train["preprocessing"]["transforms"]
+            patch = {"_target_": "fedpipeline.training.RandPatchd", "size": sliced.pop("patch")}
+            train["preprocessing"]["transforms"] = [sliced, scanner, observed, patch]
+            del config["loss"]["dice"], config["settle"], config["recycle"]
+            del train["trainer"]["settle"], train["trainer"]["recycle"]
+            config["stored_settings"] = [key for key in config["stored_settings"] if key in config]
+        file.write_text(json.dumps(config))
+    options = {"dataset_dir": make_site(tmp_path / "site", [1, 2]), "epochs": 1, "steps": 40, "patch": 32}
+    monai.bundle.run("training", config_file=str(old / "configs/train.json"), output_dir=tmp_path / "new", **options)
+    fedpipeline.segment(tmp_path / "site", tmp_path / "masks", model=tmp_path / "new")
+    assert fedpipeline.evaluate(tmp_path / "masks", tmp_path / "site").mean["white matter"]["dice"] > 0.8
+
+
 def test_the_stroke_bundle_trains_on_demo_data_and_then_infers_and_evaluates(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shipped, trained = shipped_bundle("sumnet_fantom"), tmp_path / "runs/sumnet_fantom/bundles/sumnet_fantom"

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import permutations, product
 from pathlib import Path
 
@@ -106,3 +107,19 @@ def test_mirror_images_are_turned_back_before_they_are_averaged():
     np.testing.assert_allclose(slicing.predict(image, lambda slabs: slabs, batch=4), image, atol=1e-6)
     shifted = slicing.predict(image, lambda slabs: np.roll(slabs, 1, 2), batch=4)
     np.testing.assert_allclose(shifted[:, 1:-1], (image[:, :-2] + image[:, 2:]) / 2, atol=1e-6)
+
+
+@given(st.integers(0, 999), st.sampled_from([["coronal"], ["axial", "sagittal"]]), st.booleans())
+def test_cropping_skips_background_and_changes_no_voxel(seed, planes, mirrored):
+    random, image, seen = np.random.default_rng(seed), np.zeros((1, 45, 38, 41), np.float32), []
+    for corner in random.integers(0, 38, (2, 3)):
+        image[0, *(slice(start, start + random.integers(1, 9)) for start in corner)] = random.uniform(0.1, 1)
+
+    def network(slabs):
+        seen.append(slabs[:, 0].size)
+        return np.stack([1 - slabs[:, 1], slabs[:, 1] * slabs[:, 3], slabs[:, 1] * slabs[:, 5]], 1)
+
+    slicing = Slicing(planes=planes, context=1, position=True, mirrored=mirrored)
+    whole, pixels = slicing.predict(image, network, batch=3), sum(seen)
+    np.testing.assert_allclose(replace(slicing, cropped=True).predict(image, network, batch=3), whole, atol=1e-6)
+    assert sum(seen) - pixels < pixels / 2

@@ -10,8 +10,9 @@ import SimpleITK
 from PIL import Image
 
 import fedpipeline
+from fedpipeline import machine
 from fedpipeline.machine import shipped_bundle
-from tests.phantoms import phantom, save, voxels_of
+from tests.phantoms import make_site, phantom, save, voxels_of
 
 
 def test_a_rerun_skips_what_is_done_and_keeps_corrections(brain, tmp_path, cli):
@@ -81,3 +82,14 @@ def test_a_bundle_finishes_its_batch_and_then_names_each_failure(tmp_path):
     assert "a.nii cannot be read" in unreadable
     assert "failed its quality check" in too_small
     assert (tmp_path / "b_dseg.nii.gz").exists()
+
+
+def test_cases_side_by_side_give_the_masks_and_order_of_one_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 3)
+    site = make_site(tmp_path / "site", range(1, 6))
+    (site / "02/02_T1w.nii.gz").write_bytes(b"cut off")
+    results = [fedpipeline.segment(site, tmp_path / str(threads), threads=threads) for threads in (1, 3)]
+    assert [bool(result.mask) for result in results[1]] == [True, False, True, True, True]
+    assert (tmp_path / "1/volumes.csv").read_text() == (tmp_path / "3/volumes.csv").read_text()
+    for alone, together in zip(*results, strict=True):
+        assert alone.mask is None or np.array_equal(voxels_of(alone.mask), voxels_of(together.mask))

@@ -67,6 +67,6 @@ def test_the_agent_explores_less_and_less_and_its_target_lags(tmp_path):
     assert greedy_share() < 0.1
     trainer.run()
     assert greedy_share() > 0.7
-    assert len(trainer.replay) == 30 * 8
+    assert len(trainer.replay) == 30 * trainer.data_loader.batch_size
     assert not torch.equal(trainer.target.value.weight, start)
     assert not torch.equal(trainer.target.value.weight, trainer.network.value.weight)

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 from ignite.engine import Events
+from monai.transforms import Compose
 
 from fedpipeline.imaging.cohort import find_cohort, load_record
 from fedpipeline.tasks import TISSUE
-from fedpipeline.training import RandPatchd, RandSliced, Slicing, cascade
+from fedpipeline.training import RandPatchd, RandSliced, SliceLoader, Slicing, cascade, loading, trainer
 from fedpipeline.training.bundle import Bundle
 from fedpipeline.training.muon import orthogonalise
 from tests.phantoms import make_site, make_stroke_site
@@ -52,6 +53,42 @@ def test_a_focused_patch_holds_the_rarest_class_and_lies_on_its_label(cohort, pl
         item = patch.set_random_state(seed)(sliced.set_random_state(seed)({"subject": subject}))
         assert (item["label"] == 1).any()
         np.testing.assert_array_equal(np.digitize(item["image"][1], [0.01, 0.47, 0.8]), item["label"])
+
+
+@pytest.mark.parametrize("plane", ["axial", "coronal", "sagittal"])
+@pytest.mark.parametrize("size", [8, 64])
+def test_a_patch_that_is_cut_at_once_does_so_too_and_comes_with_its_whole_slice(cohort, plane, size):
+    subject = load_record(cohort.train[0], TISSUE)
+    sliced = RandSliced(Slicing(planes=[plane], context=1, position=True, cropped=True), focus=1, patch=size)
+    for seed in range(20):
+        item = sliced.set_random_state(seed)({"subject": subject})
+        assert (item["image"].shape, (item["label"] == 1).any()) == ((6, size, size), True)
+        np.testing.assert_array_equal(np.digitize(item["image"][1], [0.01, 0.47, 0.8]), item["label"])
+        assert np.isin(item["image"][1], item["whole"]).all()
+
+
+def test_batch_norm_settles_while_the_weights_go_on_learning(cohort, monkeypatch):
+    monkeypatch.setattr(trainer, "LEAST_TO_SETTLE", 4)
+    workflow = Bundle.shipped("refiner", "compact").having(cohort=cohort, epochs=4, steps=2, patch=16).workflow()
+    workflow.initialize()
+    norm, history = workflow.trainer.network.up1.merge[1], []
+    workflow.trainer.add_event_handler(
+        Events.EPOCH_COMPLETED, lambda: history.append((norm.running_mean.sum().item(), norm.weight.sum().item()))
+    )
+    workflow.trainer.run()
+    assert [len(set(each)) for each in zip(*history, strict=True)] == [2, 4]
+
+
+def test_an_epoch_reaches_more_subjects_than_it_holds_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "HELD", 2)
+    monkeypatch.setattr(loading, "STRETCH", 3)
+    records = find_cohort(make_site(tmp_path, range(5)), TISSUE, validate=[]).train
+    named = Compose([lambda item: {"id": np.array(id(item["subject"]))}])
+    loader = SliceLoader(
+        records, task=TISSUE, slicing=Slicing(planes=["axial"]), transform=named, batch_size=4, steps=40
+    )
+    batches = [set(batch["id"].tolist()) for batch in loader]
+    assert (len(batches), max(map(len, batches)), len(set.union(*batches))) == (40, 2, 5)
 
 
 @pytest.mark.parametrize("shape", [(16, 99), (64, 9)])

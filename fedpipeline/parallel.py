@@ -1,0 +1,28 @@
+"""Working on several cases at once. Reading, NumPy and ONNX Runtime all release the interpreter."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+MOST_CASES = 4  # in memory at once; a fine head takes about 1 GiB
+
+
+def lanes(cases: int, threads: int) -> int:
+    """How many cases to work on at once."""
+    return max(min(cases, threads, MOST_CASES), 1)
+
+
+@contextmanager
+def side_by_side(work: Callable[[Item], Result], cases: Sequence[Item], threads: int) -> Iterator[Iterator[Result]]:
+    """The results in the cases' order. Leaving the block early drops the cases that have not begun."""
+    if (count := lanes(len(cases), threads)) == 1:
+        yield map(work, cases)
+        return
+    pool = ThreadPoolExecutor(count)
+    try:
+        yield pool.map(work, cases)
+    finally:
+        pool.shutdown(cancel_futures=True)
