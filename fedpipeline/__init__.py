@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fedpipeline.remote.server import serve
     from fedpipeline.reporting.evaluation import evaluate
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["check", "evaluate", "join", "provision", "run_federation", "segment", "serve"]
 
 # ONNX Runtime reports to its maker unless this is set before it is imported.

@@ -1,7 +1,7 @@
 """Working on several cases at once. Reading, NumPy and ONNX Runtime all release the interpreter."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -21,8 +21,14 @@ def side_by_side(work: Callable[[Item], Result], cases: Sequence[Item], threads:
     if (count := lanes(len(cases), threads)) == 1:
         yield map(work, cases)
         return
-    pool = ThreadPoolExecutor(count)
-    try:
+    with abandoning(ThreadPoolExecutor(count)) as pool:
         yield pool.map(work, cases)
+
+
+@contextmanager
+def abandoning(pool: Executor) -> Iterator[Executor]:
+    """Close the pool after the block, and drop the jobs that have not begun, so that Ctrl-C need not wait for them."""
+    try:
+        yield pool
     finally:
         pool.shutdown(cancel_futures=True)

@@ -1,6 +1,7 @@
 """A run whose scans are on this machine: the federation and, on request, each site alone and all data pooled."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from threading import Event
@@ -17,6 +18,7 @@ from fedpipeline.federation.run_folder import RunFolder
 from fedpipeline.federation.site import AbortedError, Site
 from fedpipeline.federation.strategies import Alone, FedAvg
 from fedpipeline.imaging.cohort import Cohort
+from fedpipeline.parallel import abandoning
 from fedpipeline.reporting.report import Pictures
 from fedpipeline.training.bundle import Bundle
 
@@ -42,7 +44,8 @@ class LocalExperiment(Experiment):
         return self.metrics
 
     def pictures(self) -> Pictures | None:
-        return pictures_of(self.folder.path, self.cohorts, threads=self.threads)
+        with abandoning(ThreadPoolExecutor(self.threads)) as pool:
+            return pictures_of(self.folder.path, self.cohorts, pool)
 
     def site(self, arm: str, name: str) -> Site:
         number = sorted(self.cohorts).index(name)  # a site's name may be no file name

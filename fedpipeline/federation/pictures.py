@@ -1,6 +1,7 @@
 """The report's pictures: a run's final model on the validation scans that are on this machine."""
 
 from collections.abc import Mapping
+from concurrent.futures import Executor
 from pathlib import Path
 from statistics import mean
 
@@ -22,13 +23,13 @@ from fedpipeline.training.bundle import Bundle
 from fedpipeline.training.weights import load_weights
 
 
-def pictures_of(run: Path, cohorts: Mapping[str, Cohort], *, threads: int) -> Pictures | None:
+def pictures_of(run: Path, cohorts: Mapping[str, Cohort], pool: Executor) -> Pictures | None:
     """They show conformed scans, which hold the brain and no face."""
     model, scored = Model(run), []
     for site, cohort in cohorts.items():
         for record in cohort.validate:
             subject = load_record(record, model.task)
-            mask, truth = restore(model.probabilities(subject.image, threads), subject.geometry), subject.truth
+            mask, truth = restore(model.probabilities(subject.image, pool), subject.geometry), subject.truth
             classes = range(1, len(model.task.classes) + 1)
             dice = mean(overlap_scores(mask == each, truth == each)["dice"] for each in classes)
             scored.append((dice, f"{record['name']} at {site}", subject))
@@ -38,7 +39,7 @@ def pictures_of(run: Path, cohorts: Mapping[str, Cohort], *, threads: int) -> Pi
     best, worst = scored[-1], min(scored, key=lambda each: each[0])
     cases, steps = [], list[Image.Image]()
     for rank, (dice, name, subject) in ({"Only": best} if best is worst else {"Best": best, "Worst": worst}).items():
-        mask, values = model.probabilities(subject.image, threads).argmax(0), model.task.mask_values
+        mask, values = model.probabilities(subject.image, pool).argmax(0), model.task.mask_values
         scan = Volume(subject.image[0], np.diag([*subject.geometry.conformed_spacing, 1]), Path())
         through = subject.label if subject.label.any() else mask
         rows = three_planes(scan, [values[subject.label], values[mask]], through=through)

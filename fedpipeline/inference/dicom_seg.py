@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import highdicom
@@ -24,6 +25,7 @@ MAY_BE_EMPTY = (
     "ReferringPhysicianName SliceThickness"
 )
 TISSUE_CODES = {"csf": codes.SCT.CerebrospinalFluid, "gm": codes.SCT.GrayMatter, "wm": codes.SCT.WhiteMatter}
+_muting = Lock()  # the filters of `warnings` belong to the whole process
 
 
 class SourceError(InputError):
@@ -35,7 +37,7 @@ def write_seg(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
     assert scan.series
     if path.exists() and pydicom.dcmread(path, stop_before_pixels=True, force=True).get("Manufacturer") != MAKER:
         raise InputError(f"{path} is not an earlier segmentation, and would be lost. Write to another place.")
-    with warnings.catch_warnings(action="ignore"):  # of the source's own departures from the standard
+    with _muting, warnings.catch_warnings(action="ignore"):  # of the source's own departures from the standard
         sources = {file: _header(file, scan) for file in scan.series.paths}
         first, slices = next(iter(sources.values())), scan.series.frames
         for header in sources.values():  # scanners round these differently from slice to slice

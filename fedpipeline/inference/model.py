@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from pathlib import Path
 
 import numpy as np
@@ -34,16 +34,15 @@ class Model:
         self.digest = digest_of_model([config_file, network_file])
         self.batch = 32 if "CUDAExecutionProvider" in self.session.get_providers() else 2
 
-    def predict(self, scans: Sequence[Volume], threads: int) -> Prediction:
+    def predict(self, scans: Sequence[Volume], pool: Executor) -> Prediction:
         image, geometry = conform(scans, self.task)
-        probabilities = self.probabilities(image, threads)
+        probabilities = self.probabilities(image, pool)
         mask = restore(probabilities, geometry, self.task.mask_values)
         return Prediction(self.task, scans[0], image, geometry, probabilities, mask)
 
-    def probabilities(self, image: np.ndarray, threads: int) -> np.ndarray:
-        """Of a conformed image."""
-        with ThreadPoolExecutor(threads) as pool:
-            return self.slicing.predict(image, self._run, batch=self.batch, map_=pool.map)
+    def probabilities(self, image: np.ndarray, pool: Executor) -> np.ndarray:
+        """Of a conformed image, whose slabs the `pool` shares out."""
+        return self.slicing.predict(image, self._run, batch=self.batch, map_=pool.map)
 
     def _run(self, slabs: np.ndarray) -> np.ndarray:
         return np.asarray(self.session.run(None, {"image": slabs})[0])

@@ -1,6 +1,7 @@
 """`segment`: label scans with a trained model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +16,8 @@ from fedpipeline.inference.model import Model
 from fedpipeline.inference.outputs import Outputs, Prediction, Segmentation
 from fedpipeline.inference.stamps import MASK_ENDING, Earlier, Stamp, free_name
 from fedpipeline.inference.volumes import VolumeTable, measure
-from fedpipeline.machine import usable_threads
-from fedpipeline.parallel import lanes, side_by_side
+from fedpipeline.machine import cores, usable_threads
+from fedpipeline.parallel import abandoning, lanes, side_by_side
 from fedpipeline.storage import AnyPath, numbered
 from fedpipeline.tasks import Task
 
@@ -63,9 +64,10 @@ def segment(
     if place is None and (overlay or probabilities):
         raise UsageError("Overlays and probability maps are files. Give `out`.")
     table = VolumeTable(place / "volumes.csv", network.task) if place and not image_suffix(place) else None
-    threads_each = threads // lanes(len(cases), threads)
-    batch, results = _Batch(network, threads_each, place, {case.name for case in cases}, overlay, probabilities), []
-    with side_by_side(batch.outcome, cases, threads) as outcomes:
+    # Where cores were asked to stay free, the other cases' reading and writing count against the limit.
+    pool = ThreadPoolExecutor(threads if threads == cores() else threads + 1 - lanes(len(cases), threads))
+    batch, results = _Batch(network, pool, place, {case.name for case in cases}, overlay, probabilities), []
+    with side_by_side(batch.outcome, cases, threads) as outcomes, abandoning(pool):
         for result in outcomes:
             results.append(result)
             # A row tells of a mask.
@@ -111,7 +113,7 @@ def _place(out: Path, cases: Sequence[Case], task: Task) -> Path:
 @dataclass(frozen=True)
 class _Batch:
     model: Model
-    threads: int
+    pool: Executor
     out: Path | None
     names: set[str]
     overlay: bool
@@ -142,4 +144,4 @@ class _Batch:
             return Segmentation(name, problem="it does not fit in this computer's memory. Crop or resample it.")
 
     def _predict(self, sources: Sequence[Source]) -> Prediction:
-        return self.model.predict([read_volume(source) for source in sources], self.threads)
+        return self.model.predict([read_volume(source) for source in sources], self.pool)

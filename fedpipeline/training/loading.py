@@ -12,7 +12,6 @@ from fedpipeline.imaging.slices import Slicing
 from fedpipeline.tasks import Task
 
 HELD = 12  # subjects that stay in memory while batches are drawn from them
-STRETCH = 40  # batches that are drawn from those
 
 
 class SliceLoader:
@@ -46,10 +45,12 @@ class SliceLoader:
         return self.steps
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
-        for first in range(0, self.steps, STRETCH):
-            subjects = [self.subjects[index] for index in self.random.permutation(len(self.subjects))[:HELD]]
+        """The subjects take turns in groups, each for its share of the steps."""
+        order = self.random.permutation(len(self.subjects))
+        for first in range(0, len(order), HELD):
+            subjects = [self.subjects[index] for index in order[first : first + HELD]]
             _held = [(subject.image, subject.label) for subject in subjects]
-            for _ in range(first, min(first + STRETCH, self.steps)):
+            for _ in range(self.steps * first // len(order), self.steps * (first + len(subjects)) // len(order)):
                 chosen = self.random.integers(len(subjects), size=self.batch_size)
                 items = [self.transform({"subject": subjects[index]}) for index in chosen]
                 yield {key: torch.from_numpy(np.stack([item[key] for item in items])) for key in items[0]}

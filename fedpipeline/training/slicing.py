@@ -55,7 +55,7 @@ class RandSliced(Randomizable, Transform):
             window = known[plane, index] = self.slicing.window(image, plane, index)
         if self.patch:
             item["whole"] = cut(image[0], plane, index, window)[0]
-            window = square_in(window, self.patch, focus, self.R, spare=WIDEST_RIM // 2)
+            window = square_in(window, self.patch, focus, self.R, spare=WIDEST_RIM // 2 if self.rim else 0)
         item |= {
             "image": self.slicing.slab(image, plane, index, window),
             "label": cut(subject.label, plane, index, window)[0],

@@ -9,7 +9,6 @@ from fedpipeline.imaging.resampling import resample
 
 WIDEST_RIM = 8  # pixels
 SHEET = 512  # side of the noise that fields are cut from
-WIDEST_RIM = 8  # pixels
 
 
 def with_rim(slices: np.ndarray, tissue: np.ndarray, random: np.random.RandomState) -> np.ndarray:

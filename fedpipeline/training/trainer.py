@@ -26,6 +26,7 @@ class SliceTrainer(SupervisedTrainer):
         decay: whether the learning rate warms up and then falls linearly, or stays as it is.
         settle: the share of the schedule after which batch norm keeps to its stored statistics. A site's batches
             all have its scanner's contrast, so their own statistics would hide from the network what it must learn.
+            Fine-tuning keeps to them from its first step.
     """
 
     data_loader: SliceLoader
@@ -128,9 +129,16 @@ class SliceTrainer(SupervisedTrainer):
         self.network.train()
         for module in self.frozen:
             self.network.get_submodule(module).eval()
-        if self.settle is not None and self.progress >= self.settle and self.state.iteration >= LEAST_TO_SETTLE:
+        if self._settled():
             for norm in self._norms():
                 norm.eval()
+
+    def _settled(self) -> bool:
+        """Statistics that are out of step with this schedule came with trained weights, or were settled before."""
+        if self.settle is None:
+            return False
+        tracked = int(self._norms()[0].get_buffer("num_batches_tracked"))
+        return tracked >= LEAST_TO_SETTLE and (self.progress >= self.settle or tracked != self.state.iteration)
 
     def _norms(self) -> list[nn.BatchNorm2d]:
         return [module for module in self.network.modules() if isinstance(module, nn.BatchNorm2d)]

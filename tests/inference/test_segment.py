@@ -92,6 +92,6 @@ def test_the_shipped_weights_reach_their_targets_on_real_scans(real_data, tmp_pa
     cases = [real_data / f"ibsr18/IBSR_{number}" for number in (11, 13, 17)]
     assert not any(result.problem for result in fedpipeline.segment(cases, tmp_path))
     mean = fedpipeline.evaluate(tmp_path, real_data / "ibsr18").mean
-    assert (np.array([scores["dice"] for scores in mean.values()]) >= [0.90, 0.935, 0.93]).all()
+    assert (np.array([scores["dice"] for scores in mean.values()]) >= [0.91, 0.945, 0.938]).all()
     fedpipeline.segment(cases, tmp_path, model=shipped_bundle("threshnet"))
     assert fedpipeline.evaluate(tmp_path, real_data / "ibsr18").mean["white matter"]["dice"] >= 0.85

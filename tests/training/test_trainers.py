@@ -5,8 +5,9 @@ from ignite.engine import Events
 from monai.transforms import Compose
 
 from fedpipeline.imaging.cohort import find_cohort, load_record
+from fedpipeline.machine import shipped_bundle
 from fedpipeline.tasks import TISSUE
-from fedpipeline.training import RandPatchd, RandSliced, SliceLoader, Slicing, cascade, loading, trainer
+from fedpipeline.training import RandPatchd, RandSliced, SliceLoader, Slicing, cascade, load_weights, loading, trainer
 from fedpipeline.training.bundle import Bundle
 from fedpipeline.training.muon import orthogonalise
 from tests.phantoms import make_site, make_stroke_site
@@ -67,21 +68,23 @@ def test_a_patch_that_is_cut_at_once_does_so_too_and_comes_with_its_whole_slice(
         assert np.isin(item["image"][1], item["whole"]).all()
 
 
-def test_batch_norm_settles_while_the_weights_go_on_learning(cohort, monkeypatch):
+@pytest.mark.parametrize("trained", [False, True])
+def test_batch_norm_settles_while_the_weights_go_on_learning(cohort, monkeypatch, trained):
     monkeypatch.setattr(trainer, "LEAST_TO_SETTLE", 4)
     workflow = Bundle.shipped("refiner", "compact").having(cohort=cohort, epochs=4, steps=2, patch=16).workflow()
     workflow.initialize()
+    if trained:
+        load_weights(workflow.trainer.network, shipped_bundle("refiner") / "models/model.pt")
     norm, history = workflow.trainer.network.up1.merge[1], []
     workflow.trainer.add_event_handler(
         Events.EPOCH_COMPLETED, lambda: history.append((norm.running_mean.sum().item(), norm.weight.sum().item()))
     )
     workflow.trainer.run()
-    assert [len(set(each)) for each in zip(*history, strict=True)] == [2, 4]
+    assert [len(set(each)) for each in zip(*history, strict=True)] == [1 if trained else 2, 4]
 
 
 def test_an_epoch_reaches_more_subjects_than_it_holds_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "HELD", 2)
-    monkeypatch.setattr(loading, "STRETCH", 3)
     records = find_cohort(make_site(tmp_path, range(5)), TISSUE, validate=[]).train
     named = Compose([lambda item: {"id": np.array(id(item["subject"]))}])
     loader = SliceLoader(

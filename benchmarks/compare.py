@@ -1,0 +1,57 @@
+"""Measure fedpipeline beside its peers, and write the tables of docs/results.md. Run it on an idle Linux machine.
+
+python -m benchmarks.compare SHARED OUT [--tables NAME...]
+
+SHARED holds `yardstick.py`, and `data` with `ibsr18`, `oasis`, `isles2022` and `odd`. OUT gets the peers'
+environments, the runs and every measurement. Repeat the command to resume. Delete a file in OUT/measured to take that
+measurement again.
+"""
+
+import argparse
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.ledger import Ledger
+from benchmarks.speed import Speed
+from benchmarks.training import Training
+from fedpipeline.storage import write_text
+
+PAGE = Path(__file__).parent.parent / "docs/results.md"
+TABLES = ("long", "short", "segmenting", "many", "others")
+
+
+def with_table(page: str, name: str, table: str) -> str:
+    """Replace what stands between `<!-- name -->` and `<!-- /name -->`."""
+    changed, count = re.subn(
+        f"(<!-- {name} -->\n).*(<!-- /{name} -->)", lambda m: f"{m[1]}\n{table}\n{m[2]}", page, flags=re.S
+    )
+    if not count:
+        raise ValueError(f"The page has no place marked <!-- {name} -->.")
+    return changed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shared", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    given = parser.parse_args()
+    shared, out = given.shared.resolve(), given.out.resolve()
+    if not (ready := out / "inputs/ready").exists():
+        shutil.rmtree(ready.parent, ignore_errors=True)
+        subprocess.run([sys.executable, "-m", "benchmarks.inputs", shared / "data", ready.parent], check=True)
+        ready.touch()
+    ledger = Ledger(out / "measured")
+    training, speed = Training(shared, out, ledger), Speed(out, ledger)
+    makers = (training.long, training.short, speed.segmenting, speed.many, speed.others)
+    for name, make in zip(TABLES, makers, strict=True):
+        if name in given.tables:
+            print(table := make(), flush=True)
+            write_text(PAGE, with_table(PAGE.read_text("utf-8"), name, table))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,170 @@
+"""The tables of `benchmarks.compare` that time each feature through each interface."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from statistics import mean
+from tempfile import TemporaryDirectory
+
+from benchmarks import interfaces
+from benchmarks.interfaces import COMMAND, WAYS, in_bundle, in_python
+from benchmarks.ledger import Ledger, table
+from benchmarks.peers import Peers
+from benchmarks.process import Cost, measure
+from fedpipeline.machine import shipped_bundle
+from fedpipeline.tasks import BUNDLES
+
+CASES = {
+    "ibsr": "IBSR 11",
+    "oasis": "OASIS 1001",
+    "thick": "OASIS 1002 in 5 mm slices",
+    "head": "a 0.5 mm head",
+    "stroke": "ISLES 2022 case 4",
+}
+MODELS = {
+    ("tissue", "compact"): ("ibsr", "oasis", "thick", "head"),
+    ("tissue", "paper"): ("ibsr",),
+    ("stroke", "compact"): ("stroke",),
+    ("stroke", "paper"): ("stroke",),
+}
+STEPS = {"compact": 40, "paper": 1}
+STROKE = {"channels": ["dwi", "adc"], "classes": ["lesion"]}
+PEER_REPEATS = {"ibsr": 2}  # the first case also warms a peer's files
+MANY = 100
+LABEL = "MONAI Label"
+
+
+@dataclass(frozen=True)
+class Speed:
+    out: Path
+    ledger: Ledger
+
+    def segmenting(self) -> str:
+        rows = []
+        for (task, preset), cases in MODELS.items():
+            served = self._served(task, preset)
+            for case in cases:
+                peers = self._peers(case, task)
+                repeats = 3 if preset == "compact" and case != "head" else 1
+                ours = {
+                    way: self.ledger.cost(
+                        f"segment {case}, {preset}, {way}",
+                        partial(interfaces.segment, way, self._input("cases", case), self._bundle(task, preset)),
+                        repeats=repeats if way != "bundle" else 1,
+                    )
+                    for way in WAYS
+                }
+                ratios = [f"{peer.seconds / ours['command'].seconds:.1f}" if peer else "" for peer in peers]
+                cells = [_cell(cost) for cost in (*ours.values(), served[case], *peers)]
+                rows.append([f"{task}, `{preset}`", CASES[case], *cells, *ratios])
+        return table(["model", "scan", *WAYS, LABEL, "Atropos", "nnU-Net", "× Atropos", "× nnU-Net"], rows)
+
+    def many(self) -> str:
+        site, bundle = self._input("sites", "many"), shipped_bundle("refiner")
+        atropos = MANY * mean(float(self._atropos(case).printed) for case in ("ibsr", "oasis"))
+        rows = []
+        for way in ("command", "bundle"):
+            cost = self.ledger.cost(f"segment many, {way}", partial(interfaces.segment, way, site, bundle, masks=MANY))
+            rows.append([f"segment, by {way}", _cell(cost), f"{atropos / cost.seconds:.1f}"])
+        rows.append(["`check`", _cell(self.ledger.cost("check many", partial(measure, COMMAND, "check", site))), ""])
+        file = self._file("many", rounds=2, sites={"a": str(site)})
+        cost = self.ledger.cost("train many", partial(interfaces.train, "command", file, site, bundle))
+        rows.append(["`run-federation`, two rounds", _cell(cost), ""])
+        return table([f"{MANY} cases", "seconds (MiB)", "× Atropos"], rows)
+
+    def others(self) -> str:
+        rows = [*self._training_rows()]
+        site, bundle = self._input("sites", "tissue"), shipped_bundle("refiner")
+        scan, label = site / "a_T1w.nii.gz", site / "a_seg.nii.gz"
+        with TemporaryDirectory() as scratch:
+            measure(COMMAND, "segment", scan, "--out", mask := Path(scratch, "mask.nii.gz"))
+            for part in (scan, label):  # of two subjects, the bundle validates on one
+                Path(scratch, "site").mkdir(exist_ok=True)
+                Path(scratch, "site", part.name).symlink_to(part)
+                Path(scratch, "site", f"b{part.name[1:]}").symlink_to(self._input("sites", f"many/0{part.name[1:]}"))
+            features = {
+                "check a case": {"command": [COMMAND, "check", site], "Python": in_python("check", site)},
+                "evaluate a case": {
+                    "command": [COMMAND, "evaluate", mask, label],
+                    "Python": in_python("evaluate", mask, label),
+                    "bundle": in_bundle(bundle, "evaluate", "--dataset_dir", Path(scratch, "site")),
+                },
+            }
+            for feature, ways in features.items():
+                costs = {way: self.ledger.cost(f"{feature}, {way}", partial(measure, *ways[way])) for way in ways}
+                rows.append([feature, *(_cell(costs.get(way)) for way in (*WAYS, LABEL))])
+        return table(["feature", *WAYS, LABEL], rows)
+
+    def _training_rows(self) -> Iterator[list[str]]:
+        for task, preset in MODELS:
+            train = partial(interfaces.train, file=self._brief(task, preset), site=self._input("sites", task))
+            costs = [self._first_run(task, preset)] + [
+                self.ledger.cost(
+                    f"train {task}, {preset}, {way}", partial(train, way, bundle=self._trained(task, preset))
+                )
+                for way in WAYS[1:]
+            ]
+            feature = f"train {task}, `{preset}`, {STEPS[preset]} step{'s' * (STEPS[preset] > 1)}"
+            yield [feature, *map(_cell, [*costs, self._served(task, preset)["train"]])]
+
+    def _served(self, task: str, preset: str) -> dict[str, Cost]:
+        """One server answers all of a model's requests. It starts only if one of them is still to be measured."""
+        cases = {case: self._input("cases", case) for case in MODELS[task, preset]}
+        with ExitStack() as stack:
+
+            @cache
+            def server() -> interfaces.Label:
+                site = cases | {"labelled": self._input("sites", task)}
+                return stack.enter_context(interfaces.labelling(site, self._bundle(task, preset)))
+
+            requests: dict[str, Callable[[], Cost]] = {case: lambda c=case: server().infer(c) for case in cases}  # type: ignore[misc]
+            requests["train"] = lambda: server().train()
+            return {
+                name: self.ledger.cost(
+                    f"{LABEL}, {task}, {preset}, {name}",
+                    request,
+                    repeats=3 if preset == "compact" and name not in ("head", "train") else 1,
+                )
+                for name, request in requests.items()
+            }
+
+    def _peers(self, case: str, task: str) -> tuple[Cost | None, Cost]:
+        nnunet = partial(Peers(self.out).nnunet, self._input("peers", case), task)
+        atropos = self._atropos(case) if task == "tissue" else None
+        return atropos, self.ledger.cost(f"nnU-Net, {case}", nnunet, repeats=PEER_REPEATS.get(case, 1))
+
+    def _atropos(self, case: str) -> Cost:
+        atropos = partial(Peers(self.out).atropos, self._input("peers", case))
+        return self.ledger.cost(f"Atropos, {case}", atropos, repeats=PEER_REPEATS.get(case, 1))
+
+    def _bundle(self, task: str, preset: str) -> Path:
+        return shipped_bundle("refiner") if (task, preset) == ("tissue", "compact") else self._trained(task, preset)
+
+    def _trained(self, task: str, preset: str) -> Path:
+        self._first_run(task, preset)
+        return self.out / f"runs/{task}-{preset}/bundles" / BUNDLES[task][-1]
+
+    def _first_run(self, task: str, preset: str) -> Cost:
+        options = self._brief(task, preset), "--out", self.out / f"runs/{task}-{preset}", "--overwrite"
+        return self.ledger.cost(
+            f"train {task}, {preset}, command", partial(measure, COMMAND, "run-federation", *options)
+        )
+
+    def _brief(self, task: str, preset: str) -> Path:
+        schedule = {"rounds": 1, "local_epochs": 1, "first_epochs": 1, "steps": STEPS[preset]}
+        settings = {"task": task, "preset": preset, **schedule, **(STROKE if task == "stroke" else {})}
+        return self._file(f"{task}-{preset}", **settings, sites={"a": str(self._input("sites", task))})
+
+    def _file(self, name: str, **settings: object) -> Path:
+        (path := self.out / f"inputs/{name}.yaml").write_text(json.dumps(settings))
+        return path
+
+    def _input(self, kind: str, name: str) -> Path:
+        return self.out / "inputs" / kind / name
+
+
+def _cell(cost: Cost | None) -> str:
+    return f"{cost.seconds:.{2 if cost.seconds < 10 else 1}f} ({cost.peak_mib:,.0f})" if cost else ""
