@@ -5,8 +5,6 @@ from functools import cache
 import numpy as np
 from scipy import ndimage
 
-from fedpipeline.imaging.resampling import resample
-
 WIDEST_RIM = 8  # pixels
 SHEET = 512  # side of the noise that fields are cut from
 
@@ -47,4 +45,5 @@ def with_rim(slices: np.ndarray, tissue: np.ndarray, random: np.random.RandomSta
 def _noise(grain: int, side: int) -> np.ndarray:
     """Standard normal values every `grain` pixels, and linear between them. Cutting from it is faster than drawing."""
     knots = np.random.default_rng(grain).standard_normal((side // grain,) * 2, np.float32)
-    return resample(knots, (side, side))
+    # Not `resample`: BLAS rounds differently with each number of threads.
+    return np.asarray(ndimage.zoom(knots, side / len(knots), order=1, mode="nearest", grid_mode=True))

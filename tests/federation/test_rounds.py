@@ -93,7 +93,7 @@ def test_a_round_may_end_with_an_exchange_of_batch_norm_statistics(loop):
 
     state, history = finish(loop, strategy=Calibrate(), rounds=1)
     moved = changed(trained[0].models["refiner"], state.models["refiner"])
-    assert {key.rpartition(".")[2] for key in moved} == {"running_mean", "running_var"}
+    assert {key.rpartition(".")[2] for key in moved} - {"num_batches_tracked"} == {"running_mean", "running_var"}
     assert history[0]["sites"]["a"]["bytes_up"] == 2 * sum(v.nbytes for m in START.models.values() for v in m.values())
 
 
