@@ -1,6 +1,6 @@
 """Measure fedpipeline beside its peers, and write the tables of docs/results.md. Run it on an idle Linux machine.
 
-python -m benchmarks.compare SHARED OUT [--tables NAME...]
+python -m benchmarks.compare SHARED OUT [--tables NAME...] [--seeds N...]
 
 SHARED holds `yardstick.py`, and `data` with `ibsr18`, `oasis`, `isles2022` and `odd`. OUT gets the peers'
 environments, the runs and every measurement. Repeat the command to resume. Delete a file in OUT/measured to take that
@@ -12,6 +12,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 from benchmarks.ledger import Ledger
@@ -38,6 +39,7 @@ def main() -> None:
     parser.add_argument("shared", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="of the short runs")
     given = parser.parse_args()
     shared, out = given.shared.resolve(), given.out.resolve()
     if not (ready := out / "inputs/ready").exists():
@@ -46,7 +48,7 @@ def main() -> None:
         ready.touch()
     ledger = Ledger(out / "measured")
     training, speed = Training(shared, out, ledger), Speed(out, ledger)
-    makers = (training.long, training.short, speed.segmenting, speed.many, speed.others)
+    makers = (training.long, partial(training.short, given.seeds), speed.segmenting, speed.many, speed.others)
     for name, make in zip(TABLES, makers, strict=True):
         if name in given.tables:
             print(table := make(), flush=True)

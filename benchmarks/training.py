@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from benchmarks.process import Cost, measure
 from fedpipeline.machine import cores
 from fedpipeline.tasks import TISSUE, title
 
-SEEDS = {"federated": (0, 1, 2), "pooled": (0,)}
+ARMS = ("federated", "pooled")
 SHORT_ROUNDS = 35
 LONG_ROUNDS = 260  # the shipped weights
 TISSUES = tuple(map(title, TISSUE.classes))
@@ -28,18 +29,18 @@ class Training:
     out: Path
     ledger: Ledger
 
-    def short(self) -> str:
+    def short(self, seeds: Sequence[int]) -> str:
         """Runs of one thread each, side by side, beside the yardstick's long run."""
         with ThreadPoolExecutor(cores()) as pool:
             peer = pool.submit(self.ledger.cost, "yardstick", partial(Peers(self.out).yardstick, self.shared))
             jobs = {
                 (arm, seed): pool.submit(self._run, arm, SHORT_ROUNDS, seed, threads=1)
-                for arm, seeds in SEEDS.items()
                 for seed in seeds
+                for arm in ARMS
             }
         seconds, *dice = re.findall(r"[\d.]+", peer.result().printed)
         rows = [["the yardstick's long run", *dice, seconds, "1", ""]]
-        for arm, seeds in SEEDS.items():
+        for arm in ARMS:
             costs = [jobs[arm, seed].result() for seed in seeds]
             scores = zip(*(json.loads(cost.printed)["dice"] for cost in costs), strict=True)
             ours = mean(cost.cpu_seconds for cost in costs)
