@@ -8,30 +8,20 @@ measurement again.
 """
 
 import argparse
-import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from benchmarks.ledger import Ledger
+from benchmarks.page import publish
 from benchmarks.speed import Speed
 from benchmarks.training import Training
-from fedpipeline.storage import write_text
 
 PAGE = Path(__file__).parent.parent / "docs/results.md"
 TABLES = ("long", "short", "segmenting", "many", "others")
-
-
-def with_table(page: str, name: str, table: str) -> str:
-    """Replace what stands between `<!-- name -->` and `<!-- /name -->`."""
-    changed, count = re.subn(
-        f"(<!-- {name} -->\n).*(<!-- /{name} -->)", lambda m: f"{m[1]}\n{table}\n{m[2]}", page, flags=re.S
-    )
-    if not count:
-        raise ValueError(f"The page has no place marked <!-- {name} -->.")
-    return changed
 
 
 def main() -> None:
@@ -48,11 +38,12 @@ def main() -> None:
         ready.touch()
     ledger = Ledger(out / "measured")
     training, speed = Training(shared, out, ledger), Speed(out, ledger)
-    makers = (training.long, partial(training.short, given.seeds), speed.segmenting, speed.many, speed.others)
+    short = partial(training.short, given.seeds)
+    makers: list[Callable[[], str]] = [training.long, short, speed.segmenting, speed.many, speed.others]
     for name, make in zip(TABLES, makers, strict=True):
         if name in given.tables:
             print(table := make(), flush=True)
-            write_text(PAGE, with_table(PAGE.read_text("utf-8"), name, table))
+            publish(PAGE, name, table)
 
 
 if __name__ == "__main__":

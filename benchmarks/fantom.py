@@ -1,83 +1,156 @@
-"""FANTOM's table: pooled, and federated with no, shared and local discriminators, over three folds.
+"""FANTOM's table, and the strategies that it is compared with, over three folds.
 
-    python -m benchmarks.fantom spes DOWNLOAD OUT --preset paper
+python -m benchmarks.fantom spes|isles2022|bonbid DOWNLOAD OUT
 
-Repeat the command to resume it. Scores are means over the test subjects that have a lesion.
+Scores are means over a fold's test subjects that have a lesion.
 """
 
-import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean
 from typing import Any
 
-from benchmarks.folds import Fold, folds_of, metrics_of
+from benchmarks.page import spread, table
+from benchmarks.prepared import prepared
+from benchmarks.study import Job, Study, experiment, options, remembered
+from fedpipeline.federation.messages import Scores
+from fedpipeline.federation.settings import checked
+from fedpipeline.imaging.labels import read_label
 
-ROWS = ("pooled", "none", "shared", "local")
+ROUNDS = 20
+ROWS = {"pooled": "pooled", "none": "no discriminators", "shared": "shared ones", "local": "local ones"}
+STRATEGIES = {
+    "fedavg": "FedAvg",
+    "fedprox": "FedProx",
+    "fedma": "FedMA, layer by layer",
+    "matched": "one-shot matching",
+}
 METRICS = {"dice": "Dice", "precision": "precision", "sensitivity": "recall"}
+Settings = dict[str, Any]
+Result = dict[str, Any]
 
 
-def changes(row: str, fold: Fold, preset: str) -> dict[str, Any]:
-    if row != "pooled":
-        return {"preset": preset, "discriminators": row}
-    from fedpipeline.training.bundle import Bundle
+def tested(settings: Settings) -> Settings:
+    """A fold whose sites score their test subjects with a lesion. Nothing is chosen on its validation subjects."""
 
-    sites, steps = fold.settings["sites"].values(), Bundle.shipped("sumnet_fantom", preset).config("train")["steps"]
-    everyone = {"path": "sites"} | {
-        key: [name for site in sites for name in site[key]] for key in ("train", "validate")
+    def test_subjects(site: Settings) -> Iterator[str]:
+        for case in sorted(site["path"].iterdir()):
+            labels = [path for name in ("seg", *settings["classes"]) for path in case.glob(f"{case.name}_{name}.*")]
+            if case.name not in site["train"] + site["validate"] and any(read_label(p).voxels.any() for p in labels):
+                yield case.name
+
+    sites = {name: site | {"validate": list(test_subjects(site))} for name, site in settings["sites"].items()}
+    return settings | {"sites": sites}
+
+
+def over_subjects(scores: Mapping[str, Scores], settings: Settings) -> dict[str, float]:
+    each = [scores[name]["sumnet_fantom"] for name, site in settings["sites"].items() for _ in site["validate"]]
+    return {key: mean(subject[key] for subject in each) for key in each[0]}
+
+
+def federated(settings: Settings, run: Path) -> Result:
+    with experiment(settings, run) as ready:
+        rounds = ready.federation(ready.transport("federated"))
+
+        def after(count: int) -> dict[str, float]:
+            return over_subjects(rounds.validate(ready.train("federated", replace(rounds, rounds=count))), settings)
+
+        first, last = remembered(run / "first.json", partial(after, 1)), after(rounds.rounds)
+        traffic = [s["bytes_up"] + s["bytes_down"] for each in ready.metrics["rounds"] for s in each["sites"].values()]
+        return {"first": first, "last": last, "megabytes": mean(traffic) / 1e6}
+
+
+def pooled(settings: Settings, run: Path) -> Result:
+    with experiment(settings, run) as ready:
+        scores = ready.train_pooled(ready.settings.rounds, ready.transport("federated"))
+        return {"last": over_subjects(scores, settings)}
+
+
+def alone(settings: Settings, run: Path) -> None:
+    with experiment(settings, run) as ready:
+        ready.write_bundles(ready.federate(ready.transport("federated")))
+
+
+def discriminator_jobs(folds: Mapping[int, Settings], rows: Sequence[str]) -> dict[tuple[str, int], Job]:
+    return {
+        (row, number): partial(pooled, fold) if row == "pooled" else partial(federated, fold | {"discriminators": row})
+        for number, fold in folds.items()
+        for row in rows
     }
-    return {"preset": preset, "steps": steps and steps * len(sites), "sites": {"pooled": everyone}}
 
 
-def rule_dice(fold: Fold, run: Path) -> dict[str, float]:
-    """The threshold rule's Dice on each test subject that has a lesion."""
-    from fedpipeline.imaging.cohort import find_cohort, load_record
-    from fedpipeline.reporting.metrics import overlap_scores
-    from fedpipeline.training.bundle import Bundle
+def discriminator_table(study: Study, folds: Mapping[int, Settings], rows: Sequence[str]) -> str:
+    results, any_fold = study.results(discriminator_jobs(folds, rows)), next(iter(folds.values()))
+    rule = spread(results[rows[0], number]["last"]["rule_dice"] for number in folds)
+    lines = [[f"the rule `{any_fold['rule']}`", "all", rule, "", "", ""]]
+    for row in rows:
+        runs = [results[row, number] for number in folds]
+        traffic = "" if row == "pooled" else f"{mean(run['megabytes'] for run in runs):.2f}"
+        for name in any_fold["classes"]:
+            cells = [spread(run["last"][f"{metric}_{name}"] for run in runs) for metric in METRICS]
+            lines.append([ROWS[row] if row == "pooled" else f"federated, {ROWS[row]}", name, *cells, traffic])
+    count = sum(len(site["validate"]) for fold in folds.values() for site in fold["sites"].values())
+    return table([f"{count} test subjects", "class", *METRICS.values(), "MB a site and round"], lines)
 
-    task = Bundle(run / "bundles/sumnet_fantom").task
-    subjects = {case.name: load_record(find_cohort(case, task).train[0], task) for case in fold.test_cases}
-    return {name: overlap_scores(s.by_rule, s.truth > 0)["dice"] for name, s in subjects.items() if s.truth.any()}
+
+def apart(study: Study, folds: Mapping[int, Settings]) -> dict[int, Settings]:
+    """The folds, with each site bringing a model that it trained from a seed of its own, for a third of the rounds."""
+    jobs = {
+        ("alone", name, number): partial(
+            alone,
+            fold
+            | {"seed": seed, "rounds": -(-checked(fold, "fold").rounds // 3), "sites": {name: site | {"validate": []}}},
+        )
+        for number, fold in folds.items()
+        for seed, (name, site) in enumerate(fold["sites"].items(), 1)
+    }
+    study.results(jobs)
+    return {
+        number: fold
+        | {"sites": {n: s | {"start_from": study.run_folder(("alone", n, number))} for n, s in fold["sites"].items()}}
+        for number, fold in folds.items()
+    }
 
 
-def spread(values: Sequence[float]) -> str:
-    return f"{mean(values):.3f} ± {stdev(values):.3f}"
+def strategy_table(study: Study, folds: Mapping[int, Settings]) -> str:
+    def key(start: str, strategy: str, number: int) -> tuple[object, ...]:
+        return ("local", number) if (start, strategy) == ("shared", "matched") else (start, strategy, number)
+
+    starts = {"shared": folds, "separate": apart(study, folds)}
+    results = study.results(
+        {
+            key(start, strategy, number): partial(federated, each[number] | {"strategy": strategy})
+            for number in folds
+            for start, each in starts.items()
+            for strategy in STRATEGIES
+        }
+    )
+    classes, lines = next(iter(folds.values()))["classes"], []
+
+    def cell(runs: Sequence[Result], when: str, metric: str) -> str:
+        return spread(mean(run[when][f"{metric}_{name}"] for name in classes) for run in runs)
+
+    for start in starts:
+        for strategy, name in STRATEGIES.items():
+            runs = [results[key(start, strategy, number)] for number in folds]
+            first = "" if strategy == "fedma" else cell(runs, "first", "dice")  # it has no joint model yet
+            traffic = f"{mean(run['megabytes'] for run in runs):.2f}"
+            lines.append([start, name, first, *(cell(runs, "last", metric) for metric in METRICS), traffic])
+    return table(["start", "strategy", "Dice after one round", *METRICS.values(), "MB a site and round"], lines)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("dataset", help="as data_prep/stroke.py names it")
-    parser.add_argument("download", type=Path)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--preset", default="compact")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
-    arguments = parser.parse_args()
-    folds, preset = folds_of(arguments.dataset, arguments.download, arguments.out), arguments.preset
-    runs = {
-        row: [fold.train(f"{preset}-{row}", changes(row, fold, preset)) for fold in folds] for row in arguments.rows
-    }
-
-    rules = [rule_dice(fold, run) for fold, run in zip(folds, runs[arguments.rows[0]], strict=True)]
-    print(f"\n{sum(map(len, rules))} test subjects with a lesion; mean ± standard deviation over folds\n")
-    print(f"| | class | {' | '.join(METRICS.values())} | MB per site and round |\n" + "| --- " * 6 + "|")
-    print(f"| {folds[0].settings['rule']} | whole lesion | {spread([mean(rule.values()) for rule in rules])} | | | |")
-    for row, trained in runs.items():
-        scores = [fold.score(run) for fold, run in zip(folds, trained, strict=True)]
-        site = next(iter(metrics_of(trained[0])["rounds"][-1]["sites"].values()))
-        traffic = "" if row == "pooled" else f"{(site['bytes_up'] + site['bytes_down']) / 1e6:.2f}"
-        for name in next(iter(scores[0].values())):
-            cells = [
-                spread(
-                    [
-                        mean(cases[case][name][metric] for case in rule)
-                        for cases, rule in zip(scores, rules, strict=True)
-                    ]
-                )
-                for metric in METRICS
-            ]
-            print(
-                f"| {row if row == 'pooled' else f'discriminators: {row}'} | {name} | {' | '.join(cells)} | {traffic} |"
-            )
+    parser = options(__doc__, rounds=ROUNDS, seeds=False)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, help="these rows of FANTOM's table, and no strategies")
+    given = parser.parse_args()
+    study = Study.of(given)
+    data = prepared(study.out / "data", "stroke", given.dataset, given.download)
+    folds = {number: tested(study.settings(data / f"fold-{number}.yaml")) for number in given.folds}
+    study.show("discriminators", discriminator_table(study, folds, given.rows or list(ROWS)))
+    if not given.rows:
+        study.show("strategies", strategy_table(study, folds))
 
 
 if __name__ == "__main__":

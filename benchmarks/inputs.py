@@ -7,7 +7,6 @@ stripped, 3-D and named by channel.
 """
 
 import json
-import subprocess
 import sys
 import tarfile
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ import numpy as np
 import yaml
 
 from benchmarks.peers import DATA_SETS
+from benchmarks.prepared import prepared
 from fedpipeline.imaging.cases import find_scans
 from fedpipeline.imaging.extraction import find_brain
 from fedpipeline.imaging.resampling import resample
@@ -89,8 +89,7 @@ def write_sites(data: Path, out: Path) -> None:
 
 def write_federations(data: Path, out: Path) -> None:
     """IBSR by scanner, and the same subjects in one site that takes the steps of all three."""
-    script = Path(__file__).parent.parent / "data_prep/ibsr.py"
-    subprocess.run([sys.executable, script, data / "ibsr18", out / "ibsr"], check=True)
+    prepared(out / "ibsr", "ibsr", data / "ibsr18")
     content = yaml.safe_load((out / "ibsr/scanners.yaml").read_bytes()) | {"validate_every": 0}
     lists = {use: [name for site in content["sites"].values() for name in site[use]] for use in ("train", "validate")}
     pooled = {"local_epochs": len(content["sites"]), "sites": {"all": {"path": "scanners", **lists}}}

@@ -1,7 +1,7 @@
 """Measurements that are kept as they are made, so that a long benchmark can be stopped and resumed."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -23,8 +23,3 @@ class Ledger:
             write_text(path, json.dumps(asdict(runs[(repeats - 1) // 2]) | {"peak_mib": peak}))
             print(f"{name}: {runs[(repeats - 1) // 2].seconds:.2f} s", flush=True)
         return Cost(**json.loads(path.read_bytes()))
-
-
-def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    header = list(header)
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))

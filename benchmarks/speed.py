@@ -11,7 +11,8 @@ from tempfile import TemporaryDirectory
 
 from benchmarks import interfaces
 from benchmarks.interfaces import COMMAND, WAYS, in_bundle, in_python
-from benchmarks.ledger import Ledger, table
+from benchmarks.ledger import Ledger
+from benchmarks.page import table
 from benchmarks.peers import Peers
 from benchmarks.process import Cost, measure
 from fedpipeline.machine import shipped_bundle

@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean
 from tempfile import TemporaryDirectory
 
-from benchmarks.ledger import Ledger, table
+from benchmarks.ledger import Ledger
+from benchmarks.page import spread, table
 from benchmarks.peers import Peers
 from benchmarks.process import Cost, measure
 from fedpipeline.machine import cores
@@ -44,11 +45,9 @@ class Training:
             costs = [jobs[arm, seed].result() for seed in seeds]
             scores = zip(*(json.loads(cost.printed)["dice"] for cost in costs), strict=True)
             ours = mean(cost.cpu_seconds for cost in costs)
-            spread = [f"{mean(each):.4f}" + (f" ± {stdev(each):.4f}" if each[1:] else "") for each in scores]
+            cells = [spread(each, 4) for each in scores]
             outside = f"{mean(map(_outside, costs)):.0%}"
-            rows.append(
-                [f"{arm}, {SHORT_ROUNDS} rounds", *spread, f"{ours:.0f}", f"{ours / int(seconds):.2f}", outside]
-            )
+            rows.append([f"{arm}, {SHORT_ROUNDS} rounds", *cells, f"{ours:.0f}", f"{ours / int(seconds):.2f}", outside])
         return table(["run", *TISSUES, "CPU-seconds", "of the yardstick's", "outside the passes"], rows)
 
     def long(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedpipeline.federation.embedded import EmbeddedTransport
 from fedpipeline.federation.experiment import Experiment
-from fedpipeline.federation.messages import Models, Scores
+from fedpipeline.federation.messages import Models, Scores, Transport
 from fedpipeline.federation.pictures import pictures_of
 from fedpipeline.federation.progress import Progress
 from fedpipeline.federation.recipe import Recipe
@@ -34,12 +34,12 @@ class LocalExperiment(Experiment):
 
     def run(self) -> dict[str, Any]:
         """Train, store the results, and return the content of `metrics.json`."""
-        transport = self._transport({name: self.site("federated", name) for name in self.cohorts})
+        transport = self.transport("federated")
         state = self.federate(transport)
         self.write_bundles(state)
         if self.settings.compare:
             self.train_alone(state.round)
-            self._train_pooled(state.round, self.federation(transport))
+            self.train_pooled(state.round, transport)
         self.finish()
         return self.metrics
 
@@ -51,12 +51,19 @@ class LocalExperiment(Experiment):
         number = sorted(self.cohorts).index(name)  # a site's name may be no file name
         return self._site(f"{arm}/site-{number}", name, self.cohorts[name], self.bundles, self.own_models.get(name))
 
+    def transport(self, arm: str) -> EmbeddedTransport:
+        return EmbeddedTransport({name: self.site(arm, name) for name in self.cohorts}, threads=self.threads)
+
+    def apart(self, rounds: int, stop: Event | None = None) -> Rounds:
+        """Rounds in which each site keeps to its own weights."""
+        transport = self.transport("alone")
+        for site in transport.sites.values():
+            site.stop = stop
+        return Rounds(transport=transport, strategy=Alone(), sites=list(self.cohorts), rounds=rounds)
+
     def train_alone(self, rounds: int, stop: Event | None = None) -> dict[str, Scores]:
         """Each site by itself, for its own steps. Setting `stop` ends it with an `AbortedError`."""
-        sites = {name: self.site("alone", name) for name in self.cohorts}
-        for site in sites.values():
-            site.stop = stop
-        alone = Rounds(transport=self._transport(sites), strategy=Alone(), sites=list(sites), rounds=rounds)
+        alone = self.apart(rounds, stop)
         try:
             return self.score("alone", alone, self.train("alone", alone))
         except Exception:
@@ -64,16 +71,18 @@ class LocalExperiment(Experiment):
                 raise AbortedError from None
             raise
 
-    def _train_pooled(self, rounds: int, federation: Rounds) -> None:
+    def train_pooled(self, rounds: int, judges: Transport) -> dict[str, Scores]:
+        """All subjects at one site, for the steps of all sites. The sites behind `judges` validate the result."""
         everyone = Cohort([record for cohort in self.cohorts.values() for record in cohort.train], [])
         # Where `steps` is None an epoch is a pass over the data, which pooling lengthens by itself.
         summed = {
             name: bundle.having(steps=(steps := bundle.config("train")["steps"]) and steps * len(self.cohorts))
             for name, bundle in self.bundles.items()
         }
-        transport = self._transport({"pooled": self._site("pooled/site-0", "pooled", everyone, summed)})
+        site = self._site("pooled/site-0", "pooled", everyone, summed)
+        transport = EmbeddedTransport({"pooled": site}, threads=self.threads)
         pooled = Rounds(transport=transport, strategy=FedAvg(), sites=["pooled"], rounds=rounds)
-        self.score("pooled", replace(federation, strategy=FedAvg()), self.train("pooled", pooled))
+        return self.score("pooled", replace(self.federation(judges), strategy=FedAvg()), self.train("pooled", pooled))
 
     def _site(
         self, place: str, name: str, cohort: Cohort, bundles: Mapping[str, Bundle], own: Models | None = None
@@ -90,6 +99,3 @@ class LocalExperiment(Experiment):
             folder=self.folder.checkpoints / place,
             on_step=partial(self.progress.step, name),
         )
-
-    def _transport(self, sites: Mapping[str, Site]) -> EmbeddedTransport:
-        return EmbeddedTransport(sites, threads=self.threads)

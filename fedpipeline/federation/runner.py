@@ -66,18 +66,18 @@ def run_federation(
     folders = {name: Path(folder) for name, folder in (sites or {}).items()}
     plan = make_plan(Path(file) if file else None, folders, arguments, Path(out) if out else None)
     plan.folder.require_usable(plan.settings, overwrite=overwrite)
-    ready = None if plan.demo else _prepare(plan, threads, progress)
+    ready = None if plan.demo else prepare(plan, threads, progress)
     with plan.folder.claimed(plan.settings, overwrite=overwrite), quiet_libraries():
         if plan.demo:
             progress.note("No sites are given, so three simulated hospitals are made for a demo.")
             for name, site in plan.settings.sites.items():
                 assert site.path
                 simulate_hospital(name, site.path, plan.settings.task)
-        experiment, _subjects_in_use = ready or _prepare(plan, threads, progress)
+        experiment, _subjects_in_use = ready or prepare(plan, threads, progress)
         return Run(plan.folder.path, experiment.run())
 
 
-def _prepare(plan: Plan, threads: int, progress: Progress) -> tuple[LocalExperiment, list[Subject]]:
+def prepare(plan: Plan, threads: int, progress: Progress) -> tuple[LocalExperiment, list[Subject]]:
     """Read and check all that the run needs, and write nothing."""
     cohorts = plan.cohorts()
     experiment = LocalExperiment(plan.recipe, plan.folder, cohorts, threads=threads, progress=progress)

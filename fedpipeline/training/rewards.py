@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from monai.transforms import Transform
 from torch import Tensor
 
+from fedpipeline.imaging.slices import Plane, stacked
+from fedpipeline.imaging.subjects import Subject
 from fedpipeline.networks import ThreshNet
 
 STEEPNESS = 5.0  # the paper gives no k; this is SeedNet's
@@ -29,6 +31,13 @@ def tally(threshnet: ThreshNet, scaled: Tensor, label: Tensor, *, dilation: int 
     everything = np.bincount(bins.ravel(), minlength=threshnet.levels + 1)
     counts = [(np.bincount(bins[inside], minlength=threshnet.levels + 1), everything) for inside in truth.numpy()]
     return torch.from_numpy(np.cumsum(counts, axis=2, dtype=np.float32))
+
+
+def slice_tallies(threshnet: ThreshNet, subject: Subject, plane: Plane) -> tuple[Tensor, Tensor]:
+    """A subject's slices (N, 1, H, W) as ThreshNet scales them, and the tally of each."""
+    slices, labels = (torch.from_numpy(stacked(v, plane).copy()) for v in (subject.image[0], subject.label))
+    scaled = slices[:, None] / threshnet.observe(slices[:, None])[1]
+    return scaled, torch.stack([tally(threshnet, s[0], label) for s, label in zip(scaled, labels, strict=True)])
 
 
 def overlap_and_sizes(tallies: Tensor, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:

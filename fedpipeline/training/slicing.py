@@ -45,11 +45,7 @@ class RandSliced(Randomizable, Transform):
     def __call__(self, data: Item) -> Item:
         plane = self.slicing.planes[self.R.randint(len(self.slicing.planes))]
         subject: Subject = data["subject"]
-        image, focus = subject.image, None
-        index = int(self.R.beta(self.centring, self.centring) * subject.shape[AXIS[plane]])
-        if self.R.random() < self.focus and len(rare := subject.rarest_voxels):
-            focus = rare[self.R.randint(len(rare))].tolist()
-            index = focus.pop(AXIS[plane])
+        image, (index, focus) = subject.image, self.draw(subject, plane)
         known, item = self.windows.setdefault(subject, {}), {}
         if (window := known.get((plane, index))) is None:
             window = known[plane, index] = self.slicing.window(image, plane, index)
@@ -67,6 +63,14 @@ class RandSliced(Randomizable, Transform):
             item = {key: values[..., ::-1, :].copy() for key, values in item.items()}
             focus = focus and [len(item["label"]) - 1 - focus[0], focus[1]]
         return item if self.patch else {**item, "focus": focus}
+
+    def draw(self, subject: Subject, plane: Plane) -> tuple[int, list[int] | None]:
+        """A slice's index, and the row and column of its focus."""
+        index = int(self.R.beta(self.centring, self.centring) * subject.shape[AXIS[plane]])
+        if self.R.random() < self.focus and len(rare := subject.rarest_voxels):
+            focus = rare[self.R.randint(len(rare))].tolist()
+            return focus.pop(AXIS[plane]), focus
+        return index, None
 
     def _strip_anew(self, slab: np.ndarray, subject: Subject, plane: Plane, index: int, window: Window) -> None:
         if (draw := self.R.random()) >= self.rim + self.tight:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 from ignite.engine import Engine, Events
 from monai.data import Dataset
 from monai.engines import IterationEvents, SupervisedEvaluator
@@ -15,7 +14,7 @@ from fedpipeline.imaging.subjects import Subject
 from fedpipeline.networks import ThreshNet
 from fedpipeline.reporting.metrics import mean_scores, overlap_scores
 from fedpipeline.tasks import Task
-from fedpipeline.training.rewards import best_actions, tally
+from fedpipeline.training.rewards import best_actions, slice_tallies
 from fedpipeline.training.scans import Item
 
 
@@ -102,9 +101,7 @@ class BestThresholds(ClassScores):
 
     def score(self, item: Item) -> dict[str, float]:
         subject: Subject = item["subject"]
-        slices, labels = (torch.from_numpy(stacked(v, self.plane).copy()) for v in (subject.image[0], subject.label))
-        scaled = slices[:, None] / self.threshnet.observe(slices[:, None])[1]
-        tallies = torch.stack([tally(self.threshnet, s[0], label) for s, label in zip(scaled, labels, strict=True)])
+        scaled, tallies = slice_tallies(self.threshnet, subject, self.plane)
         masks = np.zeros((len(self.classes), *subject.shape), np.float32)
         stacked(masks, self.plane)[:] = self.threshnet.threshold(scaled, best_actions(tallies))
         return {
