@@ -20,7 +20,7 @@ import yaml
 
 from benchmarks.peers import DATA_SETS
 from benchmarks.prepared import prepared
-from fedpipeline.imaging.cases import find_scans
+from fedpipeline.imaging.arguments import find_scans
 from fedpipeline.imaging.extraction import find_brain
 from fedpipeline.imaging.resampling import resample
 from fedpipeline.imaging.volume import Volume, read_volume, write_volume

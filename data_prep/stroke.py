@@ -16,7 +16,8 @@ import numpy as np
 import yaml
 
 from fedpipeline.errors import InputError
-from fedpipeline.imaging.cases import Case, find_cases
+from fedpipeline.imaging.cases import Case
+from fedpipeline.imaging.grouping import find_cases
 from fedpipeline.imaging.labels import read_label
 from fedpipeline.imaging.volume import image_suffix, read_volume, write_volume
 from fedpipeline.tasks import Task

@@ -68,6 +68,11 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(handle)
 
 
+def run_paths(out: AnyPath | None, name: str) -> Iterator[Path]:
+    """Where a run may go: `out` or, without one, `runs/name`, `runs/name-2` and so on."""
+    return iter([Path(out)]) if out else numbered(Path("runs", name))
+
+
 def numbered(path: Path) -> Iterator[Path]:
     """`path`, `path-2`, `path-3` and so on."""
     yield path

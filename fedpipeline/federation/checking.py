@@ -7,8 +7,8 @@ from pathlib import Path
 from fedpipeline.errors import UsageError
 from fedpipeline.federation.settings import STROKE_CHANNELS, STROKE_CLASSES
 from fedpipeline.federation.settings_file import read_file
-from fedpipeline.imaging.cases import find_cases
 from fedpipeline.imaging.cohort import find_cohort
+from fedpipeline.imaging.grouping import find_cases
 from fedpipeline.imaging.inspection import Check, inspect
 from fedpipeline.imaging.listing import Listing
 from fedpipeline.storage import AnyPath

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from fedpipeline.errors import UsageError
-from fedpipeline.federation.recipe import Recipe
+from fedpipeline.federation.recipe import Recipe, task_of
 from fedpipeline.federation.run_folder import RunFolder
 from fedpipeline.federation.settings import Settings, checked
 from fedpipeline.federation.settings_file import read_file, with_inherited
 from fedpipeline.imaging.cohort import Cohort, find_cohort
 from fedpipeline.imaging.simulation import HOSPITALS, subject_names
-from fedpipeline.storage import numbered
+from fedpipeline.storage import run_paths
 
 DEMO_DEFAULTS = {"rounds": 16, "validate_every": 0}
 
@@ -42,17 +42,15 @@ def make_plan(file: Path | None, sites: Mapping[str, Path], arguments: Mapping[s
     content = with_inherited(content)
     source = file or "settings"
     if demo := not file and not sites:
-        folders = [out] if out else numbered(Path("runs/demo"))
         plans = (
             Plan(checked(DEMO_DEFAULTS | content | _demo_sites(f, content.get("task")), source), RunFolder(f), demo)
-            for f in folders
+            for f in run_paths(out, "demo")
         )
     else:
         settings = checked(_with_sites(content, sites, source), source)
         settings.require_enough_sites()
         settings = with_splits(settings, found := cohorts_of(settings))
-        folders = [out] if out else numbered(Path("runs", settings.task))
-        plans = (Plan(settings, RunFolder(f), demo, found) for f in folders)
+        plans = (Plan(settings, RunFolder(f), demo, found) for f in run_paths(out, settings.task))
     return next(plan for plan in plans if out or not plan.folder.obstacle(plan.settings))
 
 
@@ -78,7 +76,7 @@ def _demo_sites(run: Path, task: str | None) -> dict[str, Any]:
 
 
 def cohorts_of(settings: Settings) -> dict[str, Cohort]:
-    task, cohorts = Recipe(settings).task, {}
+    task, cohorts = task_of(settings), {}
     for name, site in settings.sites.items():
         if site.path is None:
             raise UsageError(f"`sites.{name}.path` is missing. Give the site's folder.")

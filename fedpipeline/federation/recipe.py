@@ -10,7 +10,7 @@ from fedpipeline.federation.start import stored_state
 from fedpipeline.federation.strategies import FedAvg, State, Strategy, TrimmedMean
 from fedpipeline.networks import SUMNet
 from fedpipeline.networks.discriminators import Discriminators
-from fedpipeline.tasks import BUNDLES
+from fedpipeline.tasks import BUNDLES, Task
 from fedpipeline.training.bundle import Bundle, without_copy
 from fedpipeline.training.hardware import seeded
 from fedpipeline.training.weights import copy_of
@@ -18,17 +18,23 @@ from fedpipeline.training.weights import copy_of
 BUNDLE_KEYS = ("steps", "planes", "channels", "label", "classes", "discriminators", "batch_norm", "transposed")
 
 
+def bundles_of(settings: Settings) -> dict[str, Bundle]:
+    """The task's bundles in training order, with the settings in place of their own."""
+    chosen = {key: value for key in BUNDLE_KEYS if (value := getattr(settings, key)) is not None}
+    chosen |= {"rule": settings.rule, "epochs": settings.first_epochs + (settings.rounds - 1) * settings.local_epochs}
+    return {name: Bundle.shipped(name, settings.preset).having(**chosen) for name in BUNDLES[settings.task]}
+
+
+def task_of(settings: Settings) -> Task:
+    return list(bundles_of(settings).values())[-1].task
+
+
 class Recipe:
     """`apart` tells a server, whose settings hold no paths, that some site starts from a model of its own."""
 
     def __init__(self, settings: Settings, *, apart: bool = False) -> None:
         self.settings, self.apart = settings, apart or any(site.start_from for site in settings.sites.values())
-        chosen = {key: value for key in BUNDLE_KEYS if (value := getattr(settings, key)) is not None}
-        chosen |= {
-            "rule": settings.rule,
-            "epochs": settings.first_epochs + (settings.rounds - 1) * settings.local_epochs,
-        }
-        self.bundles = {name: Bundle.shipped(name, settings.preset).having(**chosen) for name in BUNDLES[settings.task]}
+        self.bundles = bundles_of(settings)
         self.final_name, self.final = list(self.bundles.items())[-1]
         self.task = self.final.task
         self.strategy = self._strategy()

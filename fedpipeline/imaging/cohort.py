@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.imaging.cases import Case, find_cases
+from fedpipeline.imaging.cases import Case
+from fedpipeline.imaging.grouping import find_cases
 from fedpipeline.imaging.listing import Listing
 from fedpipeline.imaging.naming import person_in
 from fedpipeline.imaging.served import sequences_of

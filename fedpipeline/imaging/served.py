@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedpipeline.errors import InputError
 from fedpipeline.imaging.annotations import WORKSPACE, identifier
-from fedpipeline.imaging.cases import find_cases, served_cases
+from fedpipeline.imaging.grouping import find_cases, served_cases
 from fedpipeline.imaging.listing import Listing
 from fedpipeline.imaging.series import Series
 from fedpipeline.imaging.volume import Source

@@ -8,7 +8,8 @@ from pathlib import Path
 from nibabel.filebasedimages import FileBasedImage
 
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.imaging.cases import STROKE_HINT, Case, case_name, find_scans
+from fedpipeline.imaging.arguments import find_scans
+from fedpipeline.imaging.cases import STROKE_HINT, Case, case_name
 from fedpipeline.imaging.naming import LABEL
 from fedpipeline.imaging.series import Series
 from fedpipeline.imaging.volume import Source, files_of, image_suffix, read_volume

@@ -14,8 +14,9 @@ import yaml
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.federation.settings_file import INHERITED, read_file
 from fedpipeline.imaging.annotations import DRAFT, FINAL, RECORDS, WORKSPACE, identifier, tag_of
-from fedpipeline.imaging.cases import Case, find_cases, served_cases
+from fedpipeline.imaging.cases import Case
 from fedpipeline.imaging.cohort import load_record, record_of
+from fedpipeline.imaging.grouping import find_cases, served_cases
 from fedpipeline.imaging.register import Register, content_of
 from fedpipeline.imaging.volume import Source, image_suffix, path_of, read_volume, write_volume
 from fedpipeline.inference.stamps import digest_of_files

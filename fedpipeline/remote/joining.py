@@ -18,11 +18,12 @@ from fedpipeline.imaging.subjects import Subject
 from fedpipeline.machine import usable_threads
 from fedpipeline.remote.audit import AuditLog, describe
 from fedpipeline.remote.cells import await_server, dialling
+from fedpipeline.remote.folders import SiteFolder
 from fedpipeline.remote.kits import Kit
-from fedpipeline.remote.member import SERVERS_CHOICE, Member, hello_of, with_servers_choice
+from fedpipeline.remote.member import Member, hello_of, with_servers_choice
 from fedpipeline.remote.session import Session
 from fedpipeline.remote.wire import Order, Poll, Welcome, encode
-from fedpipeline.storage import AnyPath, numbered, write_text
+from fedpipeline.storage import AnyPath, run_paths, write_text
 
 
 def join(
@@ -46,9 +47,7 @@ def join(
     """
     progress, threads = progress or Progress(), usable_threads(threads)
     ready = _Ready.of(kit, data, progress, threads)
-    folders = (
-        _SiteFolder(p) for p in ([Path(out)] if out else numbered(Path("runs", ready.kit.folder.resolve().name)))
-    )
+    folders = map(SiteFolder, run_paths(out, ready.kit.folder.resolve().name))
     folder = next(each for each in folders if out or not each.obstacle(ready.settings))
     folder.require_usable(ready.settings, overwrite=overwrite)
 
@@ -107,24 +106,3 @@ class _Ready:
         for note in notes:
             progress.note(note)
         return cls(own, with_splits(settings, cohorts), cohorts[name], subjects)
-
-
-class _SiteFolder(RunFolder):
-    """The server chooses the schedule, and its identifier says whether a run is still the same."""
-
-    may_change = RunFolder.may_change | SERVERS_CHOICE
-
-    @property
-    def unheard(self) -> Path:
-        """While this file is there, the server may still wait for this site, so a finished run may be joined again."""
-        return self.checkpoints / "unheard"
-
-    def is_over(self) -> bool:
-        return super().is_over() and not self.unheard.exists()
-
-    def bind(self, run: str, settings: Settings) -> None:
-        known = self.checkpoints / "run.txt"
-        if any(self.checkpoints.rglob("*.pt")) and not (known.exists() and known.read_text() == run):
-            raise UsageError(f"{self.path} holds a part of another run. Choose another --out, or give --overwrite.")
-        write_text(known, run)
-        self.write_settings(settings)

@@ -10,11 +10,11 @@ from pydantic import BaseModel, Field, ValidationError
 
 from fedpipeline import __version__
 from fedpipeline.errors import UsageError
+from fedpipeline.federation.recipe import task_of
 from fedpipeline.federation.settings import Settings, checked
 from fedpipeline.federation.settings_file import read_file
 from fedpipeline.remote.certificates import Credentials
 from fedpipeline.storage import write_private
-from fedpipeline.tasks import TISSUES
 
 FORMAT = 1
 SERVER = "server"
@@ -80,12 +80,12 @@ def identity_of(site: str) -> str:
 
 def terms_of(settings: Settings) -> dict[str, Any]:
     """What all parties must agree on. A site takes these from its own kit, never from the server."""
-    tissues = ["wm"] if settings.preset == "paper" else list(TISSUES)
+    task = task_of(settings)
     return {
         "version": __version__,
         "task": settings.task,
         "preset": settings.preset,
-        "channels": list(settings.channels or ["t1"]),
-        "classes": list(settings.classes or tissues),
+        "channels": list(task.channels),
+        "classes": list(task.classes),
         "secure_aggregation": settings.secure_aggregation,
     }

@@ -1,10 +1,7 @@
 """`serve`: run a federation whose sites are elsewhere."""
 
 import hashlib
-import json
 import time
-import uuid
-from dataclasses import dataclass, replace
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
@@ -13,16 +10,15 @@ from fedpipeline.federation.experiment import Experiment
 from fedpipeline.federation.messages import Reply
 from fedpipeline.federation.progress import Progress
 from fedpipeline.federation.recipe import Recipe
-from fedpipeline.federation.run_folder import RunFolder
 from fedpipeline.federation.runner import Run, quiet_libraries
-from fedpipeline.federation.settings import Settings
 from fedpipeline.federation.strategies import FedAvg, State
 from fedpipeline.remote.cells import listening
+from fedpipeline.remote.folders import ServerFolder
 from fedpipeline.remote.kits import ENCRYPTION_KEYS, FIRST_WEIGHTS, Kit, terms_of
 from fedpipeline.remote.member import SERVERS_CHOICE
 from fedpipeline.remote.transport import NetworkTransport
 from fedpipeline.remote.wire import Welcome
-from fedpipeline.storage import AnyPath, numbered, write_text
+from fedpipeline.storage import AnyPath, run_paths
 from fedpipeline.training.weights import read_tensors
 
 RETURN_SECONDS = 30.0  # the least that a resumed run waits for its sites
@@ -49,9 +45,7 @@ def serve(
     own, progress = Kit.read(Path(kit), server=True), progress or Progress()
     settings, recipe = own.settings, Recipe(own.settings, apart=own.card.apart)
     authority = hashlib.sha256(own.credentials.root.read_bytes()).hexdigest()[:16]
-    folders = (
-        _ServerFolder(path, authority) for path in ([Path(out)] if out else numbered(Path("runs", settings.task)))
-    )
+    folders = (ServerFolder(path, authority) for path in run_paths(out, settings.task))
     folder = next(each for each in folders if out or not each.obstacle(settings))
     folder.require_usable(settings, overwrite=overwrite)
     with folder.claimed(settings, overwrite=overwrite), quiet_libraries():
@@ -75,44 +69,11 @@ def _default_address(host: str) -> str:
         return "127.0.0.1" if host.lower().rpartition(".")[2] == "localhost" else "0.0.0.0"
 
 
-@dataclass(frozen=True)
-class _ServerFolder(RunFolder):
-    """Sites may come and go between two calls, and a finished run is served until each has the result."""
-
-    authority: str
-    may_change = RunFolder.may_change | {"sites"}
-
-    def identifier(self) -> str:
-        """By this a site knows that its checkpoints belong to this run, and the server that the run is its own."""
-        if not (path := self.checkpoints / "run.txt").exists():
-            write_text(path, f"{self.authority}.{uuid.uuid4().hex}")
-        return path.read_text()
-
-    def obstacle(self, settings: Settings, *, overwrite: bool = False) -> str | None:
-        known = self.checkpoints / "run.txt"
-        ours = known.exists() and known.read_text().startswith(f"{self.authority}.")
-        if not (ours or overwrite) and (known.exists() or self.metrics()):
-            return "holds a run of another federation. Choose another --out, or replace it with --overwrite."
-        return super().obstacle(settings, overwrite=overwrite)
-
-    @property
-    def collected(self) -> list[str]:
-        """The sites that have the result, or are no longer to get it."""
-        path = self.checkpoints / "collected.json"
-        return list(json.loads(path.read_bytes())) if path.exists() else []
-
-    def collect(self, *sites: str) -> None:
-        write_text(self.checkpoints / "collected.json", json.dumps(sorted({*self.collected, *sites})))
-
-    def is_over(self) -> bool:
-        return super().is_over() and set(self.metrics()["sites"]) <= set(self.collected)
-
-
 class _Served(Experiment):
-    folder: _ServerFolder
+    folder: ServerFolder
 
     def __init__(
-        self, kit: Kit, recipe: Recipe, folder: _ServerFolder, transport: NetworkTransport, progress: Progress
+        self, kit: Kit, recipe: Recipe, folder: ServerFolder, transport: NetworkTransport, progress: Progress
     ) -> None:
         super().__init__(recipe, folder, progress)
         self.transport = transport
@@ -174,7 +135,7 @@ class _Served(Experiment):
                 record | {"sites": {name: each if name == site else {} for name, each in record["sites"].items()}}
                 for record in self.metrics["rounds"]
             ]
-            final = replace(self.strategy.request(state, site), frozen={})
+            final = self.strategy.request(state, site)
             fields = {"action": "keep", "round": state.round, "widths": final.widths, "subjects": subjects}
             orders[site] = fields | {"history": history}, final.models
         self.folder.collect(*self.metrics["sites"].keys() - self.settings.sites.keys())

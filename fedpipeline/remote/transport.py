@@ -48,10 +48,9 @@ class NetworkTransport:
         self.changed, self.closed = Condition(), False
         self.on_reply: Callable[[str], None] | None = None
 
-    def gather(self, deadline: float | None) -> dict[str, Hello]:
+    def gather(self, deadline: float | None) -> None:
         """Wait until every site has joined, or for `deadline` seconds."""
         self._wait(lambda: [name for name, box in self.boxes.items() if not box.hello], deadline)
-        return self.joined
 
     @property
     def joined(self) -> dict[str, Hello]:

@@ -8,7 +8,8 @@ import numpy as np
 from nibabel.filebasedimages import FileBasedImage
 
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.imaging.cases import Case, case_name, find_cases
+from fedpipeline.imaging.cases import Case, case_name
+from fedpipeline.imaging.grouping import find_cases
 from fedpipeline.imaging.labels import classes_of, laid_on, read_class_maps, read_label
 from fedpipeline.imaging.listing import Listing
 from fedpipeline.imaging.naming import LABEL

@@ -10,8 +10,9 @@ from fedpipeline.training.loading import SliceLoader
 from fedpipeline.training.losses import CascadeDiceLoss, CascadePSPLoss
 from fedpipeline.training.muon import Muon
 from fedpipeline.training.rewards import Episoded
+from fedpipeline.training.scanners import RandScannerd
 from fedpipeline.training.scans import Conformd, LoadSubjectd, PlaneInferer, Restored, SaveMaskd
-from fedpipeline.training.slicing import Observed, RandPatchd, RandScannerd, RandSliced, RandTurnd
+from fedpipeline.training.slicing import Observed, RandPatchd, RandSliced, RandTurnd
 from fedpipeline.training.standalone import bundle_root, cohort_in, report, scans_in, train_alone
 from fedpipeline.training.validation import BestThresholds, ClassScores, ScanEvaluator, WholeLesion
 from fedpipeline.training.weights import StrictCheckpointLoader, load_threshnet, load_weights

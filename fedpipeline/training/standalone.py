@@ -13,11 +13,12 @@ from monai.bundle import ConfigWorkflow
 from monai.engines import SupervisedEvaluator
 
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.imaging.cases import Case, find_scans
+from fedpipeline.imaging.arguments import find_scans
+from fedpipeline.imaging.cases import Case
 from fedpipeline.imaging.cohort import Cohort, Record, find_cohort
 from fedpipeline.imaging.inspection import require_sound
 from fedpipeline.imaging.simulation import simulate_hospital
-from fedpipeline.storage import numbered
+from fedpipeline.storage import run_paths
 from fedpipeline.tasks import Task
 from fedpipeline.training import in_place
 from fedpipeline.training.bundle import Bundle, complete, without_copy
@@ -83,7 +84,7 @@ def train_alone(
     if served := bool(in_place.given_cohort(running)) and not output_dir:
         in_place.prepare(trainer, folder := Path(root), Task.of(running))
     else:
-        out = Path(output_dir or next(path for path in numbered(Path("runs", name)) if not path.exists()))
+        out = next(path for path in run_paths(output_dir, name) if output_dir or not path.exists())
         if (out / "bundles").exists():
             raise UsageError(f"{out} already holds bundles. Give another --output_dir.")
         folder = out / "bundles" / name

@@ -4,7 +4,6 @@ import yaml
 
 from benchmarks.prepared import prepared
 from fedpipeline.federation.plan import make_plan
-from fedpipeline.federation.recipe import Recipe
 from fedpipeline.imaging.cohort import find_cohort
 from fedpipeline.imaging.inspection import require_sound
 from fedpipeline.reporting.metrics import overlap_scores
@@ -12,7 +11,7 @@ from tests.phantoms import make_spes
 
 
 def all_subjects(out):
-    task = Recipe(make_plan(out / "fold-1.yaml", {}, {}, out / "run").settings).task
+    task = make_plan(out / "fold-1.yaml", {}, {}, out / "run").recipe.task
     return require_sound({"site": find_cohort(out / "sites", task, validate=[])}, task)[1]
 
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from fedpipeline.errors import InputError
-from fedpipeline.imaging.cases import find_cases, find_scans
+from fedpipeline.imaging.arguments import find_scans
 from fedpipeline.imaging.cohort import find_cohort, load_record
+from fedpipeline.imaging.grouping import find_cases
 from fedpipeline.imaging.inspection import require_sound
 from fedpipeline.tasks import TISSUE
 from tests.phantoms import AFFINE, make_site, phantom, save

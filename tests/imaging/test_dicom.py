@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 
 import fedpipeline
 from fedpipeline.errors import InputError
-from fedpipeline.imaging.cases import find_scans
+from fedpipeline.imaging.arguments import find_scans
 from fedpipeline.imaging.volume import read_volume
 from fedpipeline.tasks import TISSUE, Task
 from tests.dicoms import item, save_enhanced, save_series
