@@ -72,22 +72,22 @@ def save_series(folder, voxels, affine, number=1, *, name="{}.dcm", syntax=None,
     return paths
 
 
-def save_enhanced(folder, voxels, affine):
-    """One file whose frames are in a shuffled order, each with a slope of its own."""
-    order = np.random.default_rng(0).permutation(voxels.shape[2]).tolist()
+def save_enhanced(folder, voxels, affine, *, per_frame=False, files=1):
+    """Frames in a shuffled order, each with a slope of its own and, `per_frame`, with its own geometry."""
     measures, orientation, _ = geometry(affine, 0)
-    dataset = header(voxels, uid.EnhancedMRImageStorage, 1, NumberOfFrames=len(order))
-    dataset.SharedFunctionalGroupsSequence = [
-        item(PixelMeasuresSequence=[item(**measures)], PlaneOrientationSequence=[item(**orientation)])
-    ]
-    dataset.PerFrameFunctionalGroupsSequence = [
-        item(
-            PlanePositionSequence=[item(**geometry(affine, index)[2])],
-            PixelValueTransformationSequence=[item(RescaleSlope=1 / (2 + 2 * (index % 2)), RescaleIntercept=0)],
-        )
-        for index in order
-    ]
-    dataset.PixelData = b"".join(pixels(voxels[..., index] * (2 + 2 * (index % 2))) for index in order)
+    placing = {"PixelMeasuresSequence": [item(**measures)], "PlaneOrientationSequence": [item(**orientation)]}
     folder.mkdir(parents=True, exist_ok=True)
-    pydicom.dcmwrite(folder / "IM_0001", dataset, enforce_file_format=True)
-    return [folder / "IM_0001"]
+    for number, order in enumerate(np.array_split(np.random.default_rng(0).permutation(voxels.shape[2]), files)):
+        dataset = header(voxels, uid.EnhancedMRImageStorage, 1, NumberOfFrames=len(order))
+        dataset.SharedFunctionalGroupsSequence = [item(**{} if per_frame else placing)]
+        dataset.PerFrameFunctionalGroupsSequence = [
+            item(
+                PlanePositionSequence=[item(**geometry(affine, index)[2])],
+                PixelValueTransformationSequence=[item(RescaleSlope=1 / (2 + 2 * (index % 2)), RescaleIntercept=0)],
+                **placing if per_frame else {},
+            )
+            for index in order.tolist()
+        ]
+        dataset.PixelData = b"".join(pixels(voxels[..., index] * (2 + 2 * (index % 2))) for index in order)
+        pydicom.dcmwrite(folder / f"IM_{number}", dataset, enforce_file_format=True)
+    return sorted(folder.iterdir())

@@ -67,6 +67,13 @@ class Site(ClientAlgo):
 
     def answer(self, request: Request) -> Reply:
         """Carry out a request. Every transport calls this."""
+        try:
+            return self._answer(request)
+        except BaseException:
+            self.algos = {}  # after an error, an Ignite engine's next run does nothing and keeps its old metrics
+            raise
+
+    def _answer(self, request: Request) -> Reply:
         started = time.monotonic()
         widths = {name: list(each) for name, each in request.widths.items()}
         if not self.algos or widths != self.widths:

@@ -8,7 +8,7 @@ from functools import reduce
 from itertools import product
 
 import numpy as np
-from nibabel import affines, orientations
+from nibabel import Nifti1Header, affines, orientations
 
 from fedpipeline.errors import InputError
 from fedpipeline.imaging.annotations import named_values
@@ -39,10 +39,12 @@ def laid_on(maps: Sequence[Volume], reference: Volume) -> np.ndarray:
 
 
 def _on_either_grid(label: Volume, reference: Volume) -> np.ndarray:
-    """A tool that follows a scan's qform draws its label there, whatever the sform says."""
-    if reference.qform is not None:
-        with suppress(InputError):
-            return on_grid_of(label, replace(reference, affine=reference.qform))
+    """A tool that follows a scan's qform draws its label there, whatever the sform says. ITK also drops any shear."""
+    (header := Nifti1Header()).set_qform(reference.affine, strip_shears=True)
+    for affine in (reference.qform, header.get_qform()):
+        if affine is not None:
+            with suppress(InputError):
+                return on_grid_of(label, replace(reference, affine=affine))
     return on_grid_of(label, reference)
 
 

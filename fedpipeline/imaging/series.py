@@ -17,7 +17,7 @@ SLICE_TOLERANCE = 0.2  # of the distance between slices; positions are stored ro
 TAGS = (
     "PatientID StudyInstanceUID SeriesInstanceUID SOPInstanceUID SeriesNumber SeriesDescription ProtocolName Modality "
     "ImageType Rows Columns SamplesPerPixel EchoTime SequenceName DiffusionBValue ImagePositionPatient PixelSpacing "
-    "ImageOrientationPatient SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence"
+    "ImageOrientationPatient SpacingBetweenSlices SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence"
 )
 
 
@@ -31,6 +31,7 @@ class Frame(NamedTuple):
     axes: tuple[float, ...]  # the step to the next column, then to the next row
     rescale: tuple[float, float] | None  # an enhanced frame's own slope and intercept
     first_rescale: tuple[float, float] | None  # those of its file's first frame, which ITK applies to all
+    unspaced: bool = False  # whether its Spacing Between Slices is 0, for which ITK refuses the file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,7 @@ class Series:
     number: str
     description: str
     modality: str
-    kinds: tuple[str, ...] = ()  # the values of Image Type
+    kinds: tuple[str, ...] = ()  # the values of Image Type, and an enhanced frame's Complex Image Component
     size: tuple[int, int]  # columns, rows
     plane: int = 0
     echo: float = 0
@@ -161,13 +162,14 @@ def _frames_of(header: Any, path: Path) -> Iterator[tuple[Series, Frame]]:
         between_rows, between_columns = map(float, value("PixelMeasures", "PixelSpacing"))
         named_b = re.search(r"_b(\d+)", header.get("SequenceName") or "")  # as Siemens gives it
         slope, intercept = (value("PixelValueTransformation", f"Rescale{key}") for key in ("Slope", "Intercept"))
+        kinds = np.ravel(value("MRImageFrameType", "FrameType") or header.get("ImageType") or ()).tolist()
         series = Series(
             study=(str(header.get("PatientID", "")), str(header.get("StudyInstanceUID", ""))),
             uid=str(header.get("SeriesInstanceUID", "")),
             number=str(header.get("SeriesNumber") or "?"),
             description=str(header.get("SeriesDescription") or header.get("ProtocolName") or ""),
             modality=str(header.get("Modality") or "MR"),
-            kinds=tuple(np.ravel(value("MRImageFrameType", "FrameType") or header.get("ImageType") or ()).tolist()),
+            kinds=(*kinds, value("MRImageFrameType", "ComplexImageComponent") or ""),
             size=(int(header.Columns), int(header.Rows)),
             plane=int(np.abs(np.cross(*cosines)).argmax()),
             echo=float(value("MREcho", "EffectiveEchoTime") or header.get("EchoTime") or 0),
@@ -176,7 +178,5 @@ def _frames_of(header: Any, path: Path) -> Iterator[tuple[Series, Frame]]:
         x, y, z = map(float, value("PlanePosition", "ImagePositionPatient"))
         axes = tuple((cosines * [[between_columns], [between_rows]]).ravel().tolist())
         rescales.append((float(slope), float(intercept or 0)) if slope else None)
-        yield (
-            series,
-            Frame(path, number, str(header.get("SOPInstanceUID", "")), (x, y, z), axes, rescales[-1], rescales[0]),
-        )
+        uid, unspaced = str(header.get("SOPInstanceUID", "")), value("PixelMeasures", "SpacingBetweenSlices") == 0
+        yield series, Frame(path, number, uid, (x, y, z), axes, rescales[-1], rescales[0], unspaced)

@@ -16,6 +16,7 @@ UNFIT = "unfit"  # the role of all series of a study that lacks one for a channe
 FEWEST_SLICES = 6
 SURVEY = r"locali[sz]er|scout|survey|\bloc\b|3 ?plane|calib"
 CONTRAST = r"\+ ?c\b|\b(post|gd|gad\w*|km|ce|contrast)\b"
+NOT_MAGNITUDE = {"PHASE", "REAL", "IMAGINARY", "P", "R", "I"}  # enhanced DICOM's words, and older files' letters
 # What a description says, the first that fits. A derived map comes before the scan that it is named after.
 SEQUENCES = {
     "tmax": r"\bt ?max",
@@ -108,9 +109,12 @@ def _fitting(series: Sequence[Series], channel: str, pattern: str | None, task: 
 
 
 def _best(fitting: Sequence[Series]) -> list[Series]:
-    """The strongest diffusion weighting wins, then no contrast agent, then an acquired series over its reformats."""
-    rank = max((each.b_value, not _has_contrast(each)) for each in fitting)
-    best = [each for each in fitting if (each.b_value, not _has_contrast(each)) == rank]
+    """A magnitude image wins, then the strongest diffusion weighting, no contrast agent, and last being acquired."""
+
+    def rank(series: Series) -> tuple[bool, float, bool]:
+        return NOT_MAGNITUDE.isdisjoint(series.kinds), series.b_value, not _has_contrast(series)
+
+    best = [each for each in fitting if rank(each) == max(map(rank, fitting))]
     acquired = [each for each in best if "ORIGINAL" in each.kinds]
     most = max(len(each.frames) for each in best)
     return acquired if any(len(each.frames) >= most / 2 for each in acquired) else best

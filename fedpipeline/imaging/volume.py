@@ -3,9 +3,11 @@
 import math
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import nibabel as nib
@@ -128,7 +130,7 @@ def write_volume(volume: Volume) -> None:
 
 
 def as_nifti(volume: Volume) -> nib.Nifti1Image:
-    image = nib.Nifti1Image(volume.voxels, volume.affine)
+    image = nib.Nifti1Image(volume.voxels, volume.affine, dtype=volume.voxels.dtype)
     image.set_sform(volume.affine, volume.codes[0])
     image.set_qform(volume.affine if volume.qform is None else volume.qform, volume.codes[1])
     image.header.set_xyzt_units(volume.unit)
@@ -184,8 +186,12 @@ def _from_nibabel(image: Any, path: Path, *, stored: bool = True) -> Volume:
     if not isinstance(image, nib.Nifti1Pair):
         return Volume(voxels, image.affine, path)
     header: Any = image.header
-    qform, qform_code = header.get_qform(coded=True)
+    qform, qform_code = None, 0
+    with suppress(ValueError):  # a quaternion that was rounded past unit length
+        qform, qform_code = header.get_qform(coded=True)
     affine = image.affine if qform is None or _usable(image.affine) else qform
+    if not (codes := (int(header["sform_code"]) or qform_code, qform_code))[0]:
+        qform = RAS_TO_LPS @ np.diag([*header.get_zooms()[:3], 1])  # ITK's guess, which differs from nibabel's
     comments = (each.content.rstrip(b"\0").decode(errors="replace") for each in header.extensions if each.code == 6)
     return Volume(
         voxels,
@@ -195,7 +201,7 @@ def _from_nibabel(image: Any, path: Path, *, stored: bool = True) -> Volume:
         note=header["descrip"].item().decode(errors="replace"),
         stamp=next((text.partition(" ")[2] for text in comments if text.startswith(f"{STAMP_KEY} ")), ""),
         qform=qform,
-        codes=(int(header["sform_code"]) or qform_code or 1, qform_code),
+        codes=codes,
     )
 
 
@@ -215,6 +221,8 @@ def _read_with_itk(path: Path) -> Volume:
     reader = _itk_reader(path, "Meta" if image_suffix(path) == ".mha" else "Nrrd")
     reader.ReadImageInformation()
     sizes, components = reader.GetSize(), reader.GetNumberOfComponents()
+    if components > 1 and reader.HasMetaDataKey("Segment0_Layer"):
+        raise InputError(f"{path} has segments in several layers, as if they overlap. Export them as one label map.")
     shape = _spatial_shape(path, (*sizes, components) if components > 1 else sizes)
     matrix = np.reshape(reader.GetDirection(), (len(sizes), -1)) * reader.GetSpacing()
     affine = RAS_TO_LPS @ nib.affines.from_matvec(matrix[:3, :3], reader.GetOrigin()[:3])
@@ -237,7 +245,7 @@ def _read_series(series: Series) -> Volume:
     shape = _spatial_shape(series, (*series.size, len(series.frames)))
     affine, voxels = RAS_TO_LPS @ series.lps_affine(), np.empty(shape, np.float32, order="F")
     for path, frames in groupby(sorted(enumerate(series.frames), key=lambda each: each[1]), lambda each: each[1].path):
-        image = _itk_reader(path, "GDCM").Execute()
+        image = _decoded(path, unspaced=series.frames[0].unspaced)
         pixels = SimpleITK.GetArrayViewFromImage(image)
         if pixels.shape[1:] != series.size[::-1]:
             raise ValueError(f"the pixels of {path.name} do not fit its header")
@@ -249,6 +257,19 @@ def _read_series(series: Series) -> Volume:
                 (slope, intercept), (applied, added) = frame.rescale, frame.first_rescale
                 voxels[:, :, place] = (voxels[:, :, place] - added) * (slope / applied) + intercept
     return Volume(voxels, affine, series.path, series=series)
+
+
+def _decoded(path: Path, *, unspaced: bool) -> Any:
+    """ITK's image of one DICOM file or, if it is `unspaced`, of a copy without that attribute."""
+    if not unspaced:
+        return _itk_reader(path, "GDCM").Execute()
+    import pydicom
+
+    dataset = pydicom.dcmread(path, force=True)
+    dataset.walk(lambda owner, element: element.keyword == "SpacingBetweenSlices" and owner.pop(element.tag))
+    with TemporaryDirectory() as scratch:
+        dataset.save_as(copy := Path(scratch, "copy.dcm"))
+        return _itk_reader(copy, "GDCM").Execute()
 
 
 def _write_with_itk(volume: Volume, path: Path) -> None:

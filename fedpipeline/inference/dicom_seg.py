@@ -1,6 +1,7 @@
 """A mask as a DICOM Segmentation that refers to its source series."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -9,6 +10,7 @@ import highdicom
 import numpy as np
 import pydicom
 from pydicom.sr.codedict import codes
+from pydicom.valuerep import DA, TM
 
 from fedpipeline import __version__
 from fedpipeline.errors import InputError
@@ -24,6 +26,12 @@ MAY_BE_EMPTY = (
     "PatientID PatientName PatientBirthDate PatientSex AccessionNumber StudyID StudyDate StudyTime "
     "ReferringPhysicianName SliceThickness"
 )
+PARSERS: dict[str, Callable[[Any], object]] = {
+    "PatientSex": lambda value: value and highdicom.PatientSexValues(value),
+    "PatientBirthDate": DA,
+    "StudyDate": DA,
+    "StudyTime": TM,
+}
 TISSUE_CODES = {"csf": codes.SCT.CerebrospinalFluid, "gm": codes.SCT.GrayMatter, "wm": codes.SCT.WhiteMatter}
 _muting = Lock()  # the filters of `warnings` belong to the whole process
 
@@ -45,14 +53,18 @@ def write_seg(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
         numbers = np.zeros(256, np.uint8)
         numbers[task.mask_values] = range(len(task.mask_values))
         frames, positions = numbers[mask.T], None
-        if len(slices) < sum(int(header.get("NumberOfFrames") or 1) for header in sources.values()):
-            # The file also holds other frames at the same places, such as phase images.
+        referred, further = list(sources.values()), None
+        counts = [int(header.get("NumberOfFrames") or 1) for header in referred]
+        if max(counts) > 1 and counts != [len(slices)]:
+            # The frames lie in several files, or beside others at the same places, such as phase images.
             positions = [highdicom.PlanePositionSequence("PATIENT", frame.position) for frame in slices]
+            referred, further = referred[:1], referred[1:] or None
         elif len(sources) == 1:
             frames = frames[np.argsort([frame.number for frame in slices])]
         try:
             seg = highdicom.seg.Segmentation(
-                source_images=list(sources.values()),
+                source_images=referred,
+                further_source_images=further,
                 pixel_array=frames,
                 plane_positions=positions,
                 segmentation_type="BINARY",
@@ -74,11 +86,25 @@ def write_seg(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
 
 
 def _header(path: Path, scan: Volume) -> Any:
+    """A source's header as highdicom needs it: it copies some attributes unchecked, and parses others strictly."""
     header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
     for keyword in MAY_BE_EMPTY.split():
-        header.setdefault(keyword, None)
-    header.SliceThickness = header.SliceThickness or round(scan.spacing[2], 4)
+        try:
+            PARSERS.get(keyword, str)(header.setdefault(keyword, None).value)
+        except ValueError:
+            header[keyword].clear()
     header.setdefault("FrameOfReferenceUID", header.get("SeriesInstanceUID"))
+    measures = header
+    if frames := header.get("PerFrameFunctionalGroupsSequence"):
+        assert scan.series
+        own = frames[next(frame.number for frame in scan.series.frames if frame.path == path)]
+        header.SharedFunctionalGroupsSequence = header.get("SharedFunctionalGroupsSequence") or [pydicom.Dataset()]
+        shared = header.SharedFunctionalGroupsSequence[0]
+        # Philips gives these for each frame, where highdicom does not look.
+        shared.update({key: own[key] for key in ("PixelMeasuresSequence", "PlaneOrientationSequence") if key in own})
+        measures = shared.get("PixelMeasuresSequence", [header])[0]
+    measures.SliceThickness = measures.get("SliceThickness") or round(scan.spacing[2], 4)
+    measures.pop("SpacingBetweenSlices", None)  # often wrong; highdicom then takes it from the positions
     return header
 
 

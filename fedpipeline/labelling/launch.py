@@ -23,4 +23,6 @@ def launch(site: Path, *, model: Path | None, task: str | None, port: int) -> No
     options = json.dumps(
         {"site": str(site.resolve()), "model": model and str(model.resolve()), "task": task, "port": port}
     )
+    # Given several GPUs, MONAI Label trains only bundles that have a multi-GPU config, and else silently none.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     os.execv(python, [str(python), "-P", "-m", "fedpipeline.labelling.server", options])

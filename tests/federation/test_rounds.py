@@ -7,12 +7,14 @@ import torch
 
 from fedpipeline.errors import RunError
 from fedpipeline.federation.embedded import EmbeddedTransport
+from fedpipeline.federation.messages import Request
 from fedpipeline.federation.rounds import Rounds
-from fedpipeline.federation.site import Site
+from fedpipeline.federation.site import AbortedError, Site
 from fedpipeline.federation.strategies import Alone, FedAvg, State
 from fedpipeline.imaging.cohort import find_cohort
 from fedpipeline.tasks import TISSUE
 from fedpipeline.training.bundle import Bundle, without_copy
+from fedpipeline.training.weights import read_tensors
 from tests.phantoms import make_site
 
 pytestmark = pytest.mark.filterwarnings("ignore:executing the bundle config")
@@ -124,3 +126,20 @@ def test_the_quorum_is_never_more_than_the_sites_and_is_enforced(loop):
 def test_patience_stops_a_run_whose_loss_no_longer_falls(loop, losses, played):
     history = [{"sites": {"a": {"samples": {"refiner": 1}, "training": {"refiner": {"loss": x}}}}} for x in losses]
     assert len(list(replace(loop, rounds=5, patience=2).run(replace(START, round=4), history))) == played
+
+
+def test_a_validation_that_was_cut_short_leaves_no_stale_scores(tmp_path):
+    cohort, bundle = find_cohort(make_site(tmp_path, [0, 1]), TISSUE), BUNDLES["threshnet"]
+    site = Site("a", {"threshnet": bundle}, cohort, seed=0, local_epochs=1, folder=tmp_path / "state")
+    trained = read_tensors(bundle.root / "models/model.pt")
+
+    def dice(factor):
+        models = {"threshnet": {name: factor * value for name, value in trained.items()}}
+        return site.answer(Request(action="evaluate", round=0, models=models)).scores["threshnet"]["dice_wm"]
+
+    assert dice(1) > 0.5
+    site.abort()
+    with pytest.raises(AbortedError):
+        dice(1)
+    site.aborted.clear()
+    assert dice(0) == 0

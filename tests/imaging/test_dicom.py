@@ -27,6 +27,11 @@ FORMS = {
     "run-length": partial(save_series, syntax=uid.RLELossless),
     "JPEG-LS": partial(save_series, syntax=uid.JPEGLSLossless),
     "enhanced multi-frame": save_enhanced,
+    "enhanced, with each frame's own geometry": partial(save_enhanced, per_frame=True),
+    "enhanced, in two files": partial(save_enhanced, files=2),
+    "a wrong spacing between slices": partial(save_series, SpacingBetweenSlices=-0.5),
+    "a spacing of zero": partial(save_series, SpacingBetweenSlices=0),
+    "anonymised": partial(save_series, PatientSex="U", PatientBirthDate="00000000", StudyTime="10:11:12"),
 }
 
 
@@ -57,7 +62,13 @@ def test_a_series_gives_the_mask_of_its_nifti_and_a_seg_that_holds_it(tmp_path, 
         column, row, index = nib.affines.apply_affine(np.linalg.inv(OBLIQUE), ras).round().astype(int)
         found[:, :, index] += frame.T * np.uint8(group.SegmentIdentificationSequence[0].ReferencedSegmentNumber)
         assert (column, row) == (0, 0)
-        assert group.DerivationImageSequence[0].SourceImageSequence[0].ReferencedSOPInstanceUID in sources
+        if "two files" not in form:
+            assert group.DerivationImageSequence[0].SourceImageSequence[0].ReferencedSOPInstanceUID in sources
+    assert {
+        each.ReferencedSOPInstanceUID for each in seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence
+    } == sources
+    spacing = seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices
+    assert spacing == pytest.approx(1, abs=1e-3)
     np.testing.assert_array_equal(found, mask)
     assert seg.ReferencedSeriesSequence[0].SeriesInstanceUID == "1.2.3.1"
     assert [(s.SegmentLabel, s.SegmentedPropertyTypeCodeSequence[0].CodeValue) for s in seg.SegmentSequence] == [
@@ -172,16 +183,19 @@ def test_a_converted_file_is_read_instead_of_its_series(tmp_path):
     assert scans(tmp_path, series="1")[0].number == "1"
 
 
-def test_a_file_that_also_holds_phase_frames_gets_a_seg(tmp_path):
+@pytest.mark.parametrize("component", ["PHASE", "REAL"])
+def test_the_magnitude_frames_of_a_file_are_taken_and_get_a_seg(tmp_path, component):
     dataset = pydicom.dcmread(file := save_enhanced(tmp_path / "01", IMAGE, OBLIQUE)[0])
     phases = deepcopy(dataset.PerFrameFunctionalGroupsSequence)
     for group in phases:
-        group.MRImageFrameTypeSequence = [item(FrameType=["ORIGINAL", "PRIMARY", "PHASE"])]
+        group.MRImageFrameTypeSequence = [
+            item(FrameType=["ORIGINAL", "PRIMARY", "T1", "NONE"], ComplexImageComponent=component)
+        ]
     dataset.PerFrameFunctionalGroupsSequence.extend(phases)
-    dataset.NumberOfFrames, dataset.PixelData = 2 * len(phases), 2 * dataset.PixelData
+    dataset.NumberOfFrames, dataset.PixelData = 2 * len(phases), dataset.PixelData + bytes(len(dataset.PixelData))
     dataset.save_as(file)
     [result] = fedpipeline.segment(tmp_path / "01", tmp_path / "out")
-    assert pydicom.dcmread(*result.others).pixel_array.sum() == np.count_nonzero(voxels_of(result.mask))
+    assert pydicom.dcmread(*result.others).pixel_array.sum() == np.count_nonzero(voxels_of(result.mask)) > 0
 
 
 def test_a_seg_never_replaces_a_slice(tmp_path):
