@@ -1,31 +1,52 @@
-"""What each of IBSR's three scanners gains by joining: Dice alone, federated and pooled.
+"""What each of IBSR's three scanners gains by joining: Dice alone, federated, adapted and pooled.
 
 python -m benchmarks.gain IBSR OUT
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-import fedpipeline
 from benchmarks.page import spread, table
 from benchmarks.prepared import prepared
-from benchmarks.study import Study, federation_file, options
-from fedpipeline.federation.run_folder import RunFolder
+from benchmarks.study import Study, experiment, options
+from fedpipeline.federation.messages import Models
+from fedpipeline.federation.strategies import State
 from fedpipeline.tasks import title
 
 ROUNDS = 35
-ARMS = ("alone", "federated", "pooled")
+ARMS = {
+    "alone": "alone",
+    "control": "alone, then adapted",  # as many steps as a site that joins and adapts
+    "federated": "federated",
+    "adapted": "federated, then adapted",
+    "pooled": "pooled",
+}
 Metrics = dict[str, Any]
 
 
 def compare(settings: Mapping[str, Any], run: Path) -> Metrics:
-    """The metrics of `run-federation --compare`, without those of each round."""
-    if not RunFolder(run).is_over():
-        fedpipeline.run_federation(federation_file(settings, run), compare=True, threads=1, out=run)
-    return {key: value for key, value in RunFolder(run).metrics().items() if key in ("classes", "sites")}
+    """The arms of `run-federation --compare` and the control. `elsewhere` is an arm's Dice at the other sites."""
+    with experiment(settings, run) as ready:
+        judges, sites = ready.transport("federated"), list(ready.cohorts)
+        federated = ready.federate(judges)
+        alone, rounds = ready.apart("alone", federated.round), max(ready.settings.rounds // 4, 1)
+        states = {"alone": ready.train("alone", alone)}
+        ready.score("alone", alone, states["alone"])
+        states["control"] = ready.adapt(replace(states["alone"], round=0), rounds, "control")
+        states["adapted"] = ready.adapt(State(models=federated.models), rounds)
+        ready.train_pooled(federated.round, judges)
+
+        def abroad(models: Models, home: str) -> float:
+            scores = replace(alone, sites=[site for site in sites if site != home]).validate(State(models=models))
+            return mean(each["refiner"][f"dice_{name}"] for each in scores.values() for name in classes)
+
+        classes = ready.metrics["classes"]
+        elsewhere = {arm: {site: abroad(state.memory[site], site) for site in sites} for arm, state in states.items()}
+        return {"classes": classes, "sites": ready.metrics["sites"], "elsewhere": elsewhere}
 
 
 def compared(study: Study, file: Path, seeds: Sequence[int]) -> list[Metrics]:
@@ -38,18 +59,27 @@ def dice_of(run: Metrics, arm: str, sites: Sequence[str], bundle: str = "refiner
     return [mean(run["sites"][site][arm][bundle][f"dice_{name}"] for site in sites) for name in run["classes"]]
 
 
+def dice_elsewhere(run: Metrics, arm: str, home: str) -> float:
+    if arm in run["elsewhere"]:
+        return float(run["elsewhere"][arm][home])
+    return mean(dice_of(run, arm, [site for site in run["sites"] if site != home]))
+
+
 def gain_table(runs: Sequence[Metrics]) -> str:
     counts = {name: site["train"] for name, site in runs[0]["sites"].items()}
     groups = {f"{name}, {count} subjects": [name] for name, count in counts.items()} | {"mean": list(counts)}
     rows = []
     for group, sites in groups.items():
-        for arm in ARMS:
+        for arm, name in ARMS.items():
             dice = [dice_of(run, arm, sites) for run in runs]
-            gains = [mean(each) - mean(dice_of(run, "alone", sites)) for each, run in zip(dice, runs, strict=True)]
-            first = arm == ARMS[0]
-            cells = map(spread, zip(*dice, strict=True))
-            rows.append([group * first, arm, *cells, "" if first else spread(gains, sign="+")])
-    return table(["site", "trained", *map(title, runs[0]["classes"]), "mean gain over alone"], rows)
+            base = "control" if arm == "adapted" else "alone"
+            gains = [mean(each) - mean(dice_of(run, base, sites)) for each, run in zip(dice, runs, strict=True)]
+            gain = "" if arm in ("alone", "control") else spread(gains, 4, sign="+")
+            elsewhere = mean(dice_elsewhere(run, arm, site) for run in runs for site in sites)
+            rows.append(
+                [group * (arm == "alone"), name, *map(spread, zip(*dice, strict=True)), gain, f"{elsewhere:.3f}"]
+            )
+    return table(["site", "trained", *map(title, runs[0]["classes"]), "mean gain", "mean at other sites"], rows)
 
 
 def main() -> None:

@@ -90,7 +90,7 @@ def write_sites(data: Path, out: Path) -> None:
 def write_federations(data: Path, out: Path) -> None:
     """IBSR by scanner, and the same subjects in one site that takes the steps of all three."""
     prepared(out / "ibsr", "ibsr", data / "ibsr18")
-    content = yaml.safe_load((out / "ibsr/scanners.yaml").read_bytes()) | {"validate_every": 0}
+    content = yaml.safe_load((out / "ibsr/scanners.yaml").read_bytes()) | {"validate_every": 0, "adapt_rounds": 0}
     lists = {use: [name for site in content["sites"].values() for name in site[use]] for use in ("train", "validate")}
     pooled = {"local_epochs": len(content["sites"]), "sites": {"all": {"path": "scanners", **lists}}}
     (out / "ibsr/federated.yaml").write_text(yaml.safe_dump(content))

@@ -1,6 +1,8 @@
 """The tissue paper's Tables I to III: white matter at three IBSR sites, split by slice and by subject.
 
 python -m benchmarks.threshnet IBSR OUT
+
+Either preset gets the paper's task: white matter only, slices drawn evenly, and no augmentation but mirroring.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +19,7 @@ from fedpipeline.imaging.cohort import load_record
 from fedpipeline.imaging.slices import Slicing
 from fedpipeline.training.bundle import Bundle, complete, without_copy
 
-ROUNDS = 15
+ROUNDS = 12
 PARTITIONS = ("10-4-4", "6-6-6")
 MODELS = {  # the arm and the bundle of each
     "ThreshNet, local": ("alone", "threshnet"),
@@ -50,9 +52,13 @@ def train_and_score(split: str, settings: dict[str, Any], run: Path) -> Result:
         settings = settings | {"sites": {name: site | {"train": None, "validate": []} for name, site in sites}}
     first = "train#preprocessing#transforms#0"
     sampler = {f"{first}#_target_": "benchmarks.by_slice.TrainingSlices", f"{first}#split": seed} if by_slice else {}
-    with experiment(settings, run, {"threshnet": sampler, "refiner": sampler}) as ready:
+    overrides = {
+        name: {key: Bundle.shipped(name, "paper").overrides[key] for key in ("sampling", "scanner")} | sampler
+        for name in ("threshnet", "refiner")
+    }
+    with experiment(settings | {"classes": ["wm"]}, run, overrides) as ready:
         federated = ready.train("federated", ready.federation(ready.transport("federated")))
-        local = ready.train("alone", ready.apart(federated.round)).memory
+        local = ready.train("alone", ready.apart("alone", federated.round)).memory
 
         def score(arm: str, name: str, site: str) -> dict[str, float]:
             bundle, cohort = ready.bundles[name], ready.cohorts[site]

@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+import re
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -71,6 +72,16 @@ def locked(folder: Path) -> Iterator[None]:
 def run_paths(out: AnyPath | None, name: str) -> Iterator[Path]:
     """Where a run may go: `out` or, without one, `runs/name`, `runs/name-2` and so on."""
     return iter([Path(out)]) if out else numbered(Path("runs", name))
+
+
+def folder_names(names: Sequence[str], taken: Collection[str] = ()) -> dict[str, str]:
+    """Each name, as far as it can name a folder on any system, and apart from the others and from `taken`."""
+    used, folders = {name.casefold() for name in taken}, {}
+    for name in names:
+        plain = re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.', "_", name[:60]) or "_"
+        folders[name] = next(path.name for path in numbered(Path(plain)) if path.name.casefold() not in used)
+        used.add(folders[name].casefold())
+    return folders
 
 
 def numbered(path: Path) -> Iterator[Path]:

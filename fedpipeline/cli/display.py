@@ -79,6 +79,8 @@ def progress_display() -> Iterator[Progress]:
 def show_run(metrics: Mapping[str, Any], path: Path) -> None:
     _show_table(*closing_table(metrics))
     print(f"The run is in {path}." + " Pass it to `fedpipeline segment` as --model." * (path / "bundles").is_dir())
+    for site, place in metrics.get("adapted_models", {}).items():
+        print(f"For scans from {site}, pass {path / place}.")
 
 
 def show_rehearsal(messages: Sequence[Mapping[str, Any]]) -> None:

@@ -1,6 +1,7 @@
 """A run's course, whatever the transport: its rounds, what is stored after each, and its results."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from fedpipeline.federation.messages import Scores, Transport
@@ -15,7 +16,7 @@ from fedpipeline.training.bundle import complete
 
 
 class Experiment:
-    """Each arm (federated, alone, pooled) starts from the same weights, and resumes from its own checkpoint."""
+    """Each arm (federated, adapted, alone, pooled) resumes from its own checkpoint."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder, progress: Progress) -> None:
         self.settings, self.bundles, self.folder, self.progress = recipe.settings, recipe.bundles, folder, progress
@@ -51,8 +52,8 @@ class Experiment:
             record["validation"] = scores.get(site, {})
         return state
 
-    def train(self, arm: str, rounds: Rounds) -> State:
-        stored = self.folder.load(arm) or (self.start, [])
+    def train(self, arm: str, rounds: Rounds, start: State | None = None) -> State:
+        stored = self.folder.load(arm) or (start or self.start, [])
         state, history = stored
         self.progress.start(arm, sites=len(rounds.sites), done=state.round, rounds=rounds.rounds)
         self._publish(arm, history)
@@ -78,11 +79,16 @@ class Experiment:
         origin = (
             f"Trained by a federation. Sites: {len(subjects)}. Subjects: {sum(subjects)}. "
             f"Rounds: {state.round}. Preset: {self.settings.preset}."
-        ) + " The data were simulated, and so are the scores." * self.metrics["simulated"]
+        )
+        self.write_model(self.folder.path, state, origin, [site.get("federated", {}) for site in sites])
+
+    def write_model(self, folder: Path, state: State, origin: str, scores: Sequence[Scores]) -> None:
+        """Store every bundle under `folder`, with the mean of the sites' `scores`."""
+        origin += " The data were simulated, and so are the scores." * self.metrics["simulated"]
         for name, bundle in self.bundles.items():
-            means = mean_scores([scores for site in sites if (scores := site.get("federated", {}).get(name))])
+            means = mean_scores([each[name] for each in scores if each.get(name)])
             bundle.widened(state.widths.get(name)).write(
-                self.folder.path / "bundles" / name, complete(name, state.models), origin=origin, scores=means
+                folder / "bundles" / name, complete(name, state.models), origin=origin, scores=means
             )
 
     def pictures(self) -> Pictures | None:

@@ -1,7 +1,8 @@
-"""A run whose scans are on this machine: the federation and, on request, each site alone and all data pooled."""
+"""A run whose scans are on this machine: the federation, each site's adapted copy and, on request, the baselines."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from threading import Event
@@ -9,26 +10,31 @@ from typing import Any
 
 from fedpipeline.federation.embedded import EmbeddedTransport
 from fedpipeline.federation.experiment import Experiment
-from fedpipeline.federation.messages import Models, Scores, Transport
+from fedpipeline.federation.messages import Scores, Transport
 from fedpipeline.federation.pictures import pictures_of
 from fedpipeline.federation.progress import Progress
 from fedpipeline.federation.recipe import Recipe
 from fedpipeline.federation.rounds import Rounds
-from fedpipeline.federation.run_folder import RunFolder
+from fedpipeline.federation.run_folder import ADAPTED, RunFolder
 from fedpipeline.federation.site import AbortedError, Site
-from fedpipeline.federation.strategies import Alone, FedAvg
+from fedpipeline.federation.strategies import Alone, FedAvg, State, halfway
 from fedpipeline.imaging.cohort import Cohort
 from fedpipeline.parallel import abandoning
 from fedpipeline.reporting.report import Pictures
-from fedpipeline.training.bundle import Bundle
+from fedpipeline.storage import folder_names
+
+ADAPTING_RATE = 0.4  # of the federation's learning rate
 
 
 class LocalExperiment(Experiment):
+    """Setting `stop` ends the training of sites by themselves with an `AbortedError`."""
+
     def __init__(
         self, recipe: Recipe, folder: RunFolder, cohorts: Mapping[str, Cohort], *, threads: int, progress: Progress
     ) -> None:
         super().__init__(recipe, folder, progress)
         self.cohorts, self.threads, self.own_models = cohorts, threads, recipe.own_models()
+        self.stop: Event | None = None
         self.metrics["simulated"] = any(cohort.simulated for cohort in cohorts.values())
         self.metrics["sites"] = {n: {"train": len(c.train), "validate": len(c.validate)} for n, c in cohorts.items()}
 
@@ -37,6 +43,8 @@ class LocalExperiment(Experiment):
         transport = self.transport("federated")
         state = self.federate(transport)
         self.write_bundles(state)
+        if rounds := self.settings.rounds_to_adapt:
+            self.write_adapted(self.adapt(State(models=state.models, widths=state.widths), rounds))
         if self.settings.compare:
             self.train_alone(state.round)
             self.train_pooled(state.round, transport)
@@ -47,29 +55,70 @@ class LocalExperiment(Experiment):
         with abandoning(ThreadPoolExecutor(self.threads)) as pool:
             return pictures_of(self.folder.path, self.cohorts, pool)
 
-    def site(self, arm: str, name: str) -> Site:
-        number = sorted(self.cohorts).index(name)  # a site's name may be no file name
-        return self._site(f"{arm}/site-{number}", name, self.cohorts[name], self.bundles, self.own_models.get(name))
+    def site(self, arm: str, name: str, **changes: Any) -> Site:
+        """`changes` replace arguments of `Site`."""
+        number = sorted(self.cohorts).index(name) if name in self.cohorts else 0  # its name may be no file name
+        arguments: dict[str, Any] = {
+            "bundles": self.bundles,
+            "cohort": self.cohorts.get(name),
+            "seed": self.settings.seed,
+            "local_epochs": self.settings.local_epochs,
+            "first_epochs": self.settings.first_epochs,
+            "own_models": self.own_models.get(name),
+            "rate": self.settings.rate,
+            "folder": self.folder.checkpoints / arm / f"site-{number}",
+            "on_step": partial(self.progress.step, name),
+            "stop": self.stop,
+        }
+        return Site(name, **arguments | changes)
 
-    def transport(self, arm: str) -> EmbeddedTransport:
-        return EmbeddedTransport({name: self.site(arm, name) for name in self.cohorts}, threads=self.threads)
+    def transport(self, arm: str, **changes: Any) -> EmbeddedTransport:
+        return EmbeddedTransport({name: self.site(arm, name, **changes) for name in self.cohorts}, threads=self.threads)
 
-    def apart(self, rounds: int, stop: Event | None = None) -> Rounds:
+    def apart(self, arm: str, rounds: int, **changes: Any) -> Rounds:
         """Rounds in which each site keeps to its own weights."""
-        transport = self.transport("alone")
-        for site in transport.sites.values():
-            site.stop = stop
-        return Rounds(transport=transport, strategy=Alone(), sites=list(self.cohorts), rounds=rounds)
+        return Rounds(
+            transport=self.transport(arm, **changes), strategy=Alone(), sites=list(self.cohorts), rounds=rounds
+        )
 
-    def train_alone(self, rounds: int, stop: Event | None = None) -> dict[str, Scores]:
-        """Each site by itself, for its own steps. Setting `stop` ends it with an `AbortedError`."""
-        alone = self.apart(rounds, stop)
-        try:
+    def adapt(self, start: State, rounds: int, arm: str = "adapted") -> State:
+        """Each site fine-tunes `start` by itself, and keeps the mean of the two. The result's `memory` holds those.
+
+        One model has to compromise between the sites' scanners and labelling habits. Fine-tuning undoes that, and the
+        mean keeps a site of two or three subjects from forgetting the others'.
+        """
+        epochs = self.settings.local_epochs
+        apart = self.apart(
+            arm,
+            rounds,
+            bundles={name: bundle.having(epochs=rounds * epochs) for name, bundle in self.bundles.items()},
+            first_epochs=epochs,
+            own_models=None,
+            rate=ADAPTING_RATE * self.settings.rate,
+        )
+        # No site waits for another's result, so one is a quorum, and a lone site has no deadline.
+        apart = replace(apart, quorum=1, deadline=self.settings.deadline if len(self.cohorts) > 1 else None)
+        with self._stoppable():
+            tuned = self.train(arm, apart, start).memory
+            means = {site: halfway(start.memory.get(site, start.models), models) for site, models in tuned.items()}
+            self.score(arm, replace(apart, sites=list(means)), state := replace(start, round=rounds, memory=means))
+        return state
+
+    def write_adapted(self, state: State) -> None:
+        folders = folder_names(list(self.cohorts))
+        self.metrics["adapted_models"] = {site: f"{ADAPTED}/{folders[site]}" for site in state.memory}
+        for site, place in self.metrics["adapted_models"].items():
+            entry = self.metrics["sites"][site]
+            origin = f"Trained by a federation, then adapted to one of its sites. Subjects there: {entry['train']}."
+            self.write_model(
+                self.folder.path / place, replace(state, models=state.memory[site]), origin, [entry.get("adapted", {})]
+            )
+
+    def train_alone(self, rounds: int) -> dict[str, Scores]:
+        """Each site by itself, for its own steps."""
+        alone = self.apart("alone", rounds)
+        with self._stoppable():
             return self.score("alone", alone, self.train("alone", alone))
-        except Exception:
-            if stop and stop.is_set():
-                raise AbortedError from None
-            raise
 
     def train_pooled(self, rounds: int, judges: Transport) -> dict[str, Scores]:
         """All subjects at one site, for the steps of all sites. The sites behind `judges` validate the result."""
@@ -79,23 +128,16 @@ class LocalExperiment(Experiment):
             name: bundle.having(steps=(steps := bundle.config("train")["steps"]) and steps * len(self.cohorts))
             for name, bundle in self.bundles.items()
         }
-        site = self._site("pooled/site-0", "pooled", everyone, summed)
+        site = self.site("pooled", "pooled", cohort=everyone, bundles=summed, own_models=None)
         transport = EmbeddedTransport({"pooled": site}, threads=self.threads)
         pooled = Rounds(transport=transport, strategy=FedAvg(), sites=["pooled"], rounds=rounds)
         return self.score("pooled", replace(self.federation(judges), strategy=FedAvg()), self.train("pooled", pooled))
 
-    def _site(
-        self, place: str, name: str, cohort: Cohort, bundles: Mapping[str, Bundle], own: Models | None = None
-    ) -> Site:
-        return Site(
-            name,
-            bundles,
-            cohort,
-            seed=self.settings.seed,
-            local_epochs=self.settings.local_epochs,
-            first_epochs=self.settings.first_epochs,
-            own_models=own,
-            rate=self.settings.rate,
-            folder=self.folder.checkpoints / place,
-            on_step=partial(self.progress.step, name),
-        )
+    @contextmanager
+    def _stoppable(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            if self.stop and self.stop.is_set():
+                raise AbortedError from None
+            raise

@@ -15,7 +15,7 @@ from fedpipeline.imaging.cohort import Cohort, find_cohort
 from fedpipeline.imaging.simulation import HOSPITALS, subject_names
 from fedpipeline.storage import run_paths
 
-DEMO_DEFAULTS = {"rounds": 16, "validate_every": 0}
+DEMO_DEFAULTS = {"rounds": 16, "validate_every": 0, "adapt_rounds": 0}
 
 
 @dataclass(frozen=True)

@@ -21,14 +21,15 @@ from fedpipeline.storage import remove_drafts, write_text
 from fedpipeline.training.weights import read_tensors, write_tensors
 
 FORMAT = 1
+ADAPTED = "adapted"
 LIBRARIES = ("monai", "torch", "pytorch-ignite", "numpy", "nibabel", "onnxruntime")
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-    # A resumed run may wait longer for its sites, or for fewer of them.
-    may_change: ClassVar[Set[str]] = frozenset({"versions", "deadline", "quorum"})
+    # A resumed run may wait longer for its sites or for fewer of them, and adapt for other rounds.
+    may_change: ClassVar[Set[str]] = frozenset({"versions", "deadline", "quorum", "adapt_rounds"})
 
     @property
     def checkpoints(self) -> Path:
@@ -41,7 +42,8 @@ class RunFolder:
             return None
         if not (file.is_file() and "versions" in read_file(file)):
             return "is neither a run nor an empty folder. Choose another --out."
-        if self.path.resolve() in (settings.start_from, *(site.start_from for site in settings.sites.values())):
+        starts = settings.start_from, *(site.start_from for site in settings.sites.values())
+        if any(self.path.resolve() in (each, each.parent.parent) for each in starts if isinstance(each, Path)):
             return "holds the model that a site starts from. Choose another --out."
         if overwrite:
             return None
@@ -76,7 +78,7 @@ class RunFolder:
             self.require_usable(settings, overwrite=overwrite)
             if overwrite:
                 self._clear()
-            for ours in (self.checkpoints, self.path / "bundles"):
+            for ours in self._own_folders():
                 remove_drafts(ours)
             self.write_settings(settings)
             self.checkpoints.mkdir(exist_ok=True)
@@ -105,6 +107,13 @@ class RunFolder:
         """Remove what a run writes, and nothing that the user has put beside it."""
         for name in ("metrics.json", "report.html"):  # first, so that a kill leaves nothing that looks finished
             (self.path / name).unlink(missing_ok=True)
-        for folder in (self.checkpoints, self.path / "bundles"):
+        for folder in self._own_folders():
             if folder.exists():
                 shutil.rmtree(folder)
+
+    def _own_folders(self) -> list[Path]:
+        """An adapted model has no settings beside it, unlike a run that the user has put there."""
+        adapted = [
+            each for each in self.path.glob(f"{ADAPTED}/*/bundles") if not each.with_name("federation.yaml").exists()
+        ]
+        return [self.checkpoints, self.path / "bundles", *adapted]

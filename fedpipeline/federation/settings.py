@@ -116,6 +116,7 @@ class Settings(Section):
     transposed: bool | None = None
     rounds: PositiveInt
     patience: Count = 0
+    adapt_rounds: Annotated[int, Field(ge=0, le=10**6)] | None = None
     local_epochs: PositiveInt
     first_epochs: PositiveInt
     steps: PositiveInt | None = None
@@ -179,6 +180,12 @@ class Settings(Section):
         if self.quorum is None and self.deadline and self.strategy in ROBUST:
             return max(len(self.sites) // 2 + 1, 3)
         return self.quorum
+
+    @property
+    def rounds_to_adapt(self) -> int:
+        """For a whole federation. Adapting was measured for `compact` tissue only, so only that has it by default."""
+        usual = (self.task, self.preset) == ("tissue", "compact") and len(self.sites) > 1
+        return self.rounds // 4 * usual if self.adapt_rounds is None else self.adapt_rounds
 
     def require_enough_sites(self) -> None:
         """For a whole federation. A site's own settings list that site alone."""

@@ -33,6 +33,7 @@ class Site(ClientAlgo):
         rate: a factor on the bundles' learning rates.
         own_models: weights that the site has already trained. It starts round 0 from them.
         on_step: called with the share of the round's steps that is done.
+        stop: ends the work at hand, as `abort` does, but no transport clears it.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Site(ClientAlgo):
         rate: float = 1.0,
         own_models: Models | None = None,
         on_step: Callable[[float], None] = lambda share: None,
+        stop: Event | None = None,
     ) -> None:
         self.name, self.bundles, self.cohort = name, bundles, cohort
         self.seed = zlib.crc32(f"{seed}/{name}".encode())
@@ -58,8 +60,7 @@ class Site(ClientAlgo):
         self.widths: dict[str, list[int]] = {}
         self.next_round: int | None = None  # the round that the state in memory leads into
         self.steps_done, self.steps_due = 0, 1
-        self.aborted = Event()
-        self.stop: Event | None = None  # as `aborted`, but no transport clears it
+        self.aborted, self.stop = Event(), stop
 
     @property
     def trainers(self) -> dict[str, SliceTrainer]:

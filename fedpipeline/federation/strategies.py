@@ -118,5 +118,9 @@ def weighted_mean(weights: Sequence[Mapping[str, Any]], counts: Sequence[int]) -
     return mean
 
 
+def halfway(first: Models, second: Models) -> Models:
+    return {name: weighted_mean([first[name], second[name]], [1, 1]) for name in first}
+
+
 def _shapes(models: Models) -> dict[tuple[str, str], Any]:
     return {(bundle, name): (v.shape, v.dtype) for bundle, weights in models.items() for name, v in weights.items()}

@@ -265,7 +265,7 @@ def _decoded(path: Path, *, unspaced: bool) -> Any:
         return _itk_reader(path, "GDCM").Execute()
     import pydicom
 
-    dataset = pydicom.dcmread(path, force=True)
+    dataset: Any = pydicom.dcmread(path, force=True)
     dataset.walk(lambda owner, element: element.keyword == "SpacingBetweenSlices" and owner.pop(element.tag))
     with TemporaryDirectory() as scratch:
         dataset.save_as(copy := Path(scratch, "copy.dcm"))

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from fedpipeline.errors import InputError, RunError
 from fedpipeline.federation.local import LocalExperiment
-from fedpipeline.federation.messages import Models, Reply, Request
+from fedpipeline.federation.messages import Models, Reply, Request, Scores
 from fedpipeline.federation.progress import Progress
 from fedpipeline.federation.recipe import Recipe
 from fedpipeline.federation.run_folder import RunFolder
@@ -52,6 +52,7 @@ class Member:
         )
         self.site = self.experiment.site("federated", self.name)
         self.site.initialize()
+        self.experiment.stop = self.site.aborted
         self.rounds_done: int | None = None
 
     def carry_out(self, order: Order, models: Models) -> tuple[Answer, Models] | None:
@@ -86,7 +87,9 @@ class Member:
             raise RunError("The server's weights do not fit this site's bundles.")
         if order.action == "alone":
             self.experiment.start = State(models=models, widths=order.widths)
-            return Reply(scores=self.experiment.train_alone(order.round, self.site.aborted)[self.name])
+            return Reply(scores=self.experiment.train_alone(order.round)[self.name])
+        if order.action == "adapt":
+            return Reply(scores=self._adapt(State(models=models, widths=order.widths), order.round))
         if order.action == "keep":
             self._keep(order, models)
             return Reply()
@@ -99,6 +102,10 @@ class Member:
             self.progress.round(self.rounds_done, list(reply.scores.values())[-1]["loss"])
         return reply
 
+    def _adapt(self, start: State, rounds: int) -> Scores:
+        self.experiment.write_adapted(self.experiment.adapt(start, rounds))
+        return dict(self.experiment.metrics["sites"][self.name]["adapted"])
+
     def _keep(self, order: Order, models: Models) -> None:
         """Write the site's own run folder."""
         experiment, request = self.experiment, Request(action="evaluate", round=order.round, models=models)
@@ -106,8 +113,11 @@ class Member:
         scores = history[-1]["sites"].get(self.name, {}).get("validation") if history else None
         scores = scores or self.site.answer(replace(request, widths=order.widths)).scores
         experiment.metrics["rounds"], experiment.metrics["sites"][self.name]["federated"] = history, scores
+        # A site that was restarted has lost these scores. Both resume, so they are rarely more than a validation.
+        if "adapted_models" not in experiment.metrics and (adapted := experiment.folder.load("adapted")):
+            self._adapt(State(models=models, widths=order.widths), adapted[0].round)
         if experiment.folder.load("alone"):
-            experiment.train_alone(order.round, self.site.aborted)  # it resumes, so it is rarely more than a reading
+            experiment.train_alone(order.round)
         state = State(models=models, round=order.round, widths=order.widths)
         experiment.write_bundles(state, subjects=list(order.subjects.values()))
         experiment.finish()

@@ -1,7 +1,6 @@
 """`provision`: make a kit for each party. It reads no scan."""
 
 import io
-import re
 from pathlib import Path
 
 import torch
@@ -13,7 +12,7 @@ from fedpipeline.federation.settings import SiteSettings, checked
 from fedpipeline.federation.settings_file import read_file, with_inherited
 from fedpipeline.remote.certificates import Authority
 from fedpipeline.remote.kits import ENCRYPTION_KEYS, FIRST_WEIGHTS, SERVER, Card, Kit
-from fedpipeline.storage import AnyPath, numbered, write_private
+from fedpipeline.storage import AnyPath, folder_names, write_private
 
 PORT = 8002
 AUTHORITY = ".authority"
@@ -76,13 +75,8 @@ def _first_weights(recipe: Recipe) -> bytes:
 def _folders(out: Path, sites: list[str]) -> dict[str, Path]:
     """A site keeps its folder. A new one gets its name, as far as that can name a folder."""
     known = {Card.model_validate_json(path.read_bytes()).site: path.parent for path in out.glob("*/kit.json")}
-    taken = {SERVER, *(folder.name.casefold() for folder in known.values())}
-    for site in sites:
-        if site not in known:
-            plain = re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.', "_", site[:60]) or "_"
-            known[site] = next(path for path in numbered(out / plain) if path.name.casefold() not in taken)
-            taken.add(known[site].name.casefold())
-    return {site: known[site] for site in sites}
+    new = folder_names([site for site in sites if site not in known], [SERVER, *(each.name for each in known.values())])
+    return {site: known.get(site) or out / new[site] for site in sites}
 
 
 def _encryption_keys(authority: Path) -> dict[str, bytes]:

@@ -101,8 +101,12 @@ class _Served(Experiment):
                 self.progress.note("The model is sealed, so only the sites write bundles.")
             else:
                 self.write_bundles(state)
+            if rounds := self.settings.rounds_to_adapt:
+                self.progress.note("Each site now adapts the model to its own scans.")
+                self._at_each_site("adapt", "adapted", state, rounds)
             if self.settings.compare:
-                self._compare(state)
+                self.progress.note("Each site now trains alone, for comparison.")
+                self._at_each_site("alone", "alone", self.start, state.round)
             self.finish()
         self._hand_out(state)
         return self.metrics
@@ -114,17 +118,16 @@ class _Served(Experiment):
                 entry.update(train=hello.train, validate=hello.validation)
                 self.metrics["simulated"] |= hello.simulated
 
-    def _compare(self, state: State) -> None:
-        """Each site trains alone by itself, so those weights never travel."""
-        self.progress.note("Each site now trains alone, for comparison.")
-        fields = {"action": "alone", "round": state.round, "widths": self.start.widths}
-        orders = dict.fromkeys(self.transport.joined, (fields, self.start.models))
-        deadline = self.settings.deadline and self.settings.deadline * (state.round + 1)
+    def _at_each_site(self, action: str, arm: str, start: State, rounds: int) -> None:
+        """Each site trains from `start` by itself. It sends back scores, and no weights."""
+        fields = {"action": action, "round": rounds, "widths": start.widths}
+        orders = dict.fromkeys(self.transport.joined, (fields, start.models))
+        deadline = self.settings.deadline and self.settings.deadline * (rounds + 1)
         for site, reply in self.transport.order(orders, deadline=deadline).items():
             if isinstance(reply, Reply):
-                self.metrics["sites"][site]["alone"] = reply.scores
+                self.metrics["sites"][site][arm] = reply.scores
             else:
-                self.progress.note(f"{site} has no score for training alone: {reply}.")
+                self.progress.note(f"{site} has no score as {arm}: {reply}.")
 
     def _hand_out(self, state: State) -> None:
         """A site learns who took part and with how many subjects, but no other site's scores."""

@@ -85,11 +85,11 @@ class PastRound(Header):
 
 
 class Order(Header):
-    """A `Request`, or else: train `alone` for `round` rounds, or `keep` the final models and the `history`."""
+    """A `Request`, or else: `adapt` or train `alone` for `round` rounds, or `keep` the final models and `history`."""
 
     kind: Literal["order"] = "order"
     id: Word
-    action: Action | Literal["alone", "keep"]
+    action: Action | Literal["adapt", "alone", "keep"]
     round: Annotated[int, Field(ge=0, le=10**6)]
     widths: dict[Word, Annotated[list[Annotated[int, Field(ge=1, le=8192)]], Field(max_length=100)]] = {}
     frozen: dict[Word, list[Word]] = {}

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedpipeline.tasks import BUNDLES, title
 
-ARMS = ("federated", "alone", "pooled")
+ARMS = ("federated", "adapted", "alone", "pooled")
 
 
 def columns(metrics: Mapping[str, Any]) -> list[str]:

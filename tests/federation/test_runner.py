@@ -56,6 +56,20 @@ def test_compare_gives_each_site_its_own_steps_and_the_pool_their_sum(run):
         assert len({site[arm]["refiner"]["dice_gm"] for arm in ("federated", "alone", "pooled")}) == 3
 
 
+def test_each_site_keeps_the_mean_of_the_shared_model_and_its_own_fine_tuning(run, federation_file, tmp_path):
+    assert run.metrics["adapted_models"] == {"north": "adapted/north", "<b>[red]x": "adapted/_b_[red]x"}
+    tuned = torch.load(run.path / "checkpoints/adapted.pt")["state"]["memory"]["north"]["refiner"]["head1.weight"]
+    shared, adapted = (weights(path)["head1.weight"] for path in (run.path, run.path / "adapted/north"))
+    assert not torch.equal(shared, tuned)
+    torch.testing.assert_close(adapted, (shared + tuned) / 2)
+    [name] = yaml.safe_load((run.path / "federation.yaml").read_text())["sites"]["north"]["validate"]
+    fedpipeline.segment(case := federation_file.parent / "north" / name, tmp_path, model=run.path / "adapted/north")
+    reported = run.metrics["sites"]["north"]["adapted"]["refiner"]["dice_wm"]
+    assert reported == pytest.approx(fedpipeline.evaluate(tmp_path, case).mean["white matter"]["dice"], abs=0.001)
+    with pytest.raises(UsageError, match="holds the model that a site starts from"):
+        fedpipeline.run_federation(federation_file, start_from=run.path / "adapted/north", out=run.path, overwrite=True)
+
+
 def test_an_interrupted_run_resumes_to_the_weights_of_an_unbroken_one(run, federation_file, tmp_path):
     class CtrlC(Progress):
         def round(self, done, loss):
@@ -86,6 +100,7 @@ def test_overwrite_replaces_a_run_and_keeps_the_users_files(run, tmp_path, cli):
     assert "best thresholds" in done.stdout
     assert (out / "notes.txt").read_text() == "mine"
     assert not (out / "checkpoints/pooled.pt").exists()
+    assert not (out / "adapted/north/bundles").exists()
     assert not torch.equal(weights(out)["head1.weight"], weights(run.path)["head1.weight"])
 
 

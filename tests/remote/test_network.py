@@ -69,8 +69,10 @@ def test_a_killed_server_and_site_end_with_the_embedded_runs_weights(run, federa
     for name in ("server", "a", "b"):
         assert kills.same_weights(run.path, tmp_path / name)
     for name, site in metrics(tmp_path / "server")["sites"].items():
-        for arm in ("federated", "alone"):
+        for arm in ("federated", "adapted", "alone"):
             assert site[arm]["refiner"] == pytest.approx(run.metrics["sites"][name][arm]["refiner"], abs=0.01)
+    assert kills.same_weights(run.path / "adapted/north", tmp_path / "a/adapted/north")
+    assert not (tmp_path / "server/adapted").exists()
     own = metrics(tmp_path / "a")
     assert (own["finished"], own["sites"]) == (True, {"north": metrics(tmp_path / "server")["sites"]["north"]})
     assert own["rounds"][-1]["sites"]["<b>[red]x"] == {}
