@@ -28,7 +28,7 @@ ARMS = {
 Metrics = dict[str, Any]
 
 
-def compare(settings: Mapping[str, Any], run: Path) -> Metrics:
+def compare(settings: Mapping[str, Any], run: Path, *, pooled: bool) -> Metrics:
     """The arms of `run-federation --compare` and the control. `elsewhere` is an arm's Dice at the other sites."""
     with experiment(settings, run) as ready:
         judges, sites = ready.transport("federated"), list(ready.cohorts)
@@ -38,7 +38,8 @@ def compare(settings: Mapping[str, Any], run: Path) -> Metrics:
         ready.score("alone", alone, states["alone"])
         states["control"] = ready.adapt(replace(states["alone"], round=0), rounds, "control")
         states["adapted"] = ready.adapt(State(models=federated.models), rounds)
-        ready.train_pooled(federated.round, judges)
+        if pooled:
+            ready.train_pooled(federated.round, judges)
 
         def abroad(models: Models, home: str) -> float:
             scores = replace(alone, sites=[site for site in sites if site != home]).validate(State(models=models))
@@ -49,8 +50,9 @@ def compare(settings: Mapping[str, Any], run: Path) -> Metrics:
         return {"classes": classes, "sites": ready.metrics["sites"], "elsewhere": elsewhere}
 
 
-def compared(study: Study, file: Path, seeds: Sequence[int]) -> list[Metrics]:
-    jobs = {("sites", seed): partial(compare, study.settings(file, seed=seed)) for seed in seeds}
+def compared(study: Study, file: Path, seeds: Sequence[int], *, pooled: bool = True) -> list[Metrics]:
+    name = "sites" if pooled else "unpooled"
+    jobs = {(name, seed): partial(compare, study.settings(file, seed=seed), pooled=pooled) for seed in seeds}
     return list(study.results(jobs).values())
 
 
@@ -71,6 +73,8 @@ def gain_table(runs: Sequence[Metrics]) -> str:
     rows = []
     for group, sites in groups.items():
         for arm, name in ARMS.items():
+            if arm not in runs[0]["sites"][sites[0]]:
+                continue
             dice = [dice_of(run, arm, sites) for run in runs]
             base = "control" if arm == "adapted" else "alone"
             gains = [mean(each) - mean(dice_of(run, base, sites)) for each, run in zip(dice, runs, strict=True)]
@@ -83,10 +87,13 @@ def gain_table(runs: Sequence[Metrics]) -> str:
 
 
 def main() -> None:
-    given = options(__doc__, rounds=ROUNDS).parse_args()
+    parser = options(__doc__, rounds=ROUNDS)
+    parser.add_argument("--unpooled", action="store_true", help="leave out the pooled run")
+    given = parser.parse_args()
     study = Study.of(given)
     file = prepared(study.out / "data", "ibsr", given.download) / "scanners.yaml"
-    study.show("gain", gain_table(compared(study, file, given.seeds)))
+    runs = compared(study, file, given.seeds, pooled=not given.unpooled)
+    study.show("gain, unpooled" if given.unpooled else "gain", gain_table(runs))
 
 
 if __name__ == "__main__":

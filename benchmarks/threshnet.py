@@ -19,7 +19,7 @@ from fedpipeline.imaging.cohort import load_record
 from fedpipeline.imaging.slices import Slicing
 from fedpipeline.training.bundle import Bundle, complete, without_copy
 
-ROUNDS = 12
+ROUNDS = 10
 PARTITIONS = ("10-4-4", "6-6-6")
 MODELS = {  # the arm and the bundle of each
     "ThreshNet, local": ("alone", "threshnet"),
