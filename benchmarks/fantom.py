@@ -21,11 +21,12 @@ from fedpipeline.imaging.labels import read_label
 
 ROUNDS = 20
 ROWS = {"pooled": "pooled", "none": "no discriminators", "shared": "shared ones", "local": "local ones"}
-STRATEGIES = {
-    "fedavg": "FedAvg",
-    "fedprox": "FedProx",
-    "fedma": "FedMA, layer by layer",
-    "matched": "one-shot matching",
+STRATEGIES: dict[str, tuple[str, Mapping[str, Any]]] = {  # each one's name and settings
+    "fedavg": ("FedAvg, weighted by slices", {"strategy": "fedavg"}),
+    "fedprox": ("FedProx, likewise", {"strategy": "fedprox"}),
+    "mean": ("the plain mean", {"strategy": "fedavg", "weighted": False}),
+    "fedma": ("FedMA, layer by layer", {"strategy": "fedma"}),
+    "matched": ("one-shot matching", {"strategy": "matched"}),
 }
 METRICS = {"dice": "Dice", "precision": "precision", "sensitivity": "recall"}
 Settings = dict[str, Any]
@@ -121,10 +122,10 @@ def strategy_table(study: Study, folds: Mapping[int, Settings]) -> str:
     starts = {"shared": folds, "separate": apart(study, folds)}
     results = study.results(
         {
-            key(start, strategy, number): partial(federated, each[number] | {"strategy": strategy})
+            key(start, strategy, number): partial(federated, each[number] | changes)
             for number in folds
             for start, each in starts.items()
-            for strategy in STRATEGIES
+            for strategy, (_, changes) in STRATEGIES.items()
         }
     )
     classes, lines = next(iter(folds.values()))["classes"], []
@@ -133,7 +134,7 @@ def strategy_table(study: Study, folds: Mapping[int, Settings]) -> str:
         return spread(mean(run[when][f"{metric}_{name}"] for name in classes) for run in runs)
 
     for start in starts:
-        for strategy, name in STRATEGIES.items():
+        for strategy, (name, _) in STRATEGIES.items():
             runs = [results[key(start, strategy, number)] for number in folds]
             first = "" if strategy == "fedma" else cell(runs, "first", "dice")  # it has no joint model yet
             traffic = f"{mean(run['megabytes'] for run in runs):.2f}"
@@ -145,6 +146,7 @@ def main() -> None:
     parser = options(__doc__, rounds=ROUNDS, seeds=False)
     parser.add_argument("--rows", nargs="+", choices=ROWS, help="these rows of FANTOM's table, and no strategies")
     given = parser.parse_args()
+    given.out /= given.dataset
     study = Study.of(given)
     data = prepared(study.out / "data", "stroke", given.dataset, given.download)
     folds = {number: tested(study.settings(data / f"fold-{number}.yaml")) for number in given.folds}

@@ -65,7 +65,9 @@ class Study:
 
     @property
     def folder(self) -> Path:
-        return self.out / "-".join(map(str, self.schedule.values()))
+        return self.out / "-".join(
+            f"{value}-steps" if key == "steps" else str(value) for key, value in self.schedule.items()
+        )
 
     def settings(self, file: Path, **changes: Any) -> dict[str, Any]:
         return read_file(file) | {"validate_every": 0, **self.schedule, **changes}

@@ -15,7 +15,8 @@ from fedpipeline.federation.pictures import pictures_of
 from fedpipeline.federation.progress import Progress
 from fedpipeline.federation.recipe import Recipe
 from fedpipeline.federation.rounds import Rounds
-from fedpipeline.federation.run_folder import ADAPTED, RunFolder
+from fedpipeline.federation.run_folder import RunFolder
+from fedpipeline.federation.settings_file import ADAPTED
 from fedpipeline.federation.site import AbortedError, Site
 from fedpipeline.federation.strategies import Alone, FedAvg, State, halfway
 from fedpipeline.imaging.cohort import Cohort
@@ -96,8 +97,8 @@ class LocalExperiment(Experiment):
             own_models=None,
             rate=ADAPTING_RATE * self.settings.rate,
         )
-        # No site waits for another's result, so one is a quorum, and a lone site has no deadline.
-        apart = replace(apart, quorum=1, deadline=self.settings.deadline if len(self.cohorts) > 1 else None)
+        if len(self.cohorts) > 1 and (self.settings.deadline or self.settings.quorum):
+            apart = replace(apart, deadline=self.settings.deadline, quorum=1)  # no site needs another's result
         with self._stoppable():
             tuned = self.train(arm, apart, start).memory
             means = {site: halfway(start.memory.get(site, start.models), models) for site, models in tuned.items()}

@@ -15,13 +15,12 @@ from fedpipeline import __version__
 from fedpipeline.errors import UsageError
 from fedpipeline.federation.rounds import RoundRecord
 from fedpipeline.federation.settings import Settings, checked
-from fedpipeline.federation.settings_file import read_file
+from fedpipeline.federation.settings_file import ADAPTED, read_file
 from fedpipeline.federation.strategies import State
 from fedpipeline.storage import remove_drafts, write_text
 from fedpipeline.training.weights import read_tensors, write_tensors
 
 FORMAT = 1
-ADAPTED = "adapted"
 LIBRARIES = ("monai", "torch", "pytorch-ignite", "numpy", "nibabel", "onnxruntime")
 
 

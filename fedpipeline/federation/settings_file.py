@@ -10,6 +10,7 @@ from fedpipeline.federation.settings import FORMAT
 
 MAX_BYTES = 2**20
 INHERITED = ("task", "preset", "channels", "label", "classes", "rule", "planes", "batch_norm", "transposed")
+ADAPTED = "adapted"  # the folder of a run that holds a model for each site
 MAX_DEPTH = 12
 MAX_VALUES = 50_000  # with each alias counted in full
 
@@ -94,7 +95,11 @@ def _with_paths(section: dict[str, Any], folder: Path, *keys: str) -> dict[str, 
 def with_inherited(content: dict[str, Any]) -> dict[str, Any]:
     """Fill in what describes the model from the run that the federation starts from."""
     run = content.get("start_from")
-    if not isinstance(run, Path) or not (run / "federation.yaml").is_file():
-        return content
-    stored = read_file(run / "federation.yaml")
+    stored = stored_settings(run) if isinstance(run, Path) else {}
     return {key: stored[key] for key in INHERITED if key in stored} | content
+
+
+def stored_settings(model: Path) -> dict[str, Any]:
+    """Those of a run, or of the run that an adapted model lies in. A bare folder of bundles has none."""
+    runs = [model, *[model.parent.parent] * (model.parent.name == ADAPTED)]
+    return next((read_file(file) for run in runs if (file := run / "federation.yaml").is_file()), {})

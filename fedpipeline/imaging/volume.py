@@ -244,8 +244,9 @@ def _read_series(series: Series) -> Volume:
 
     shape = _spatial_shape(series, (*series.size, len(series.frames)))
     affine, voxels = RAS_TO_LPS @ series.lps_affine(), np.empty(shape, np.float32, order="F")
+    unspaced = {frame.path for frame in series.frames if frame.unspaced}
     for path, frames in groupby(sorted(enumerate(series.frames), key=lambda each: each[1]), lambda each: each[1].path):
-        image = _decoded(path, unspaced=series.frames[0].unspaced)
+        image = _decoded(path, unspaced=path in unspaced)
         pixels = SimpleITK.GetArrayViewFromImage(image)
         if pixels.shape[1:] != series.size[::-1]:
             raise ValueError(f"the pixels of {path.name} do not fit its header")

@@ -55,7 +55,7 @@ def write_seg(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
         frames, positions = numbers[mask.T], None
         referred, further = list(sources.values()), None
         counts = [int(header.get("NumberOfFrames") or 1) for header in referred]
-        if max(counts) > 1 and counts != [len(slices)]:
+        if "PerFrameFunctionalGroupsSequence" in first and counts != [len(slices)]:
             # The frames lie in several files, or beside others at the same places, such as phase images.
             positions = [highdicom.PlanePositionSequence("PATIENT", frame.position) for frame in slices]
             referred, further = referred[:1], referred[1:] or None

@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.federation.settings_file import INHERITED, read_file
+from fedpipeline.federation.settings_file import INHERITED, stored_settings
 from fedpipeline.imaging.annotations import DRAFT, FINAL, RECORDS, WORKSPACE, identifier, tag_of
 from fedpipeline.imaging.cases import Case
 from fedpipeline.imaging.cohort import load_record, record_of
@@ -49,7 +49,7 @@ class Workspace:
                 draft.rename(copy)
         final = Bundle(run / "bundles" / next(iter(sources)))
         described = {key: value for key, value in final.config("train").items() if key in INHERITED}
-        stored = read_file(file) if model and (file := model / "federation.yaml").is_file() else {}
+        stored = stored_settings(model) if model else {}
         described |= {"task": final.task.name, "preset": stored.get("preset", "compact")}
         write_text(run / "federation.yaml", yaml.safe_dump(described))  # for `start_from`
         return run, [run / "bundles" / name for name in sources]

@@ -114,8 +114,9 @@ class Member:
         scores = scores or self.site.answer(replace(request, widths=order.widths)).scores
         experiment.metrics["rounds"], experiment.metrics["sites"][self.name]["federated"] = history, scores
         # A site that was restarted has lost these scores. Both resume, so they are rarely more than a validation.
-        if "adapted_models" not in experiment.metrics and (adapted := experiment.folder.load("adapted")):
-            self._adapt(State(models=models, widths=order.widths), adapted[0].round)
+        adapted = experiment.folder.load("adapted")
+        if "adapted_models" not in experiment.metrics and adapted and adapted[0].round == order.adapt_rounds:
+            self._adapt(State(models=models, widths=order.widths), order.adapt_rounds)
         if experiment.folder.load("alone"):
             experiment.train_alone(order.round)
         state = State(models=models, round=order.round, widths=order.widths)

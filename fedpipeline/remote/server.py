@@ -119,9 +119,9 @@ class _Served(Experiment):
                 self.metrics["simulated"] |= hello.simulated
 
     def _at_each_site(self, action: str, arm: str, start: State, rounds: int) -> None:
-        """Each site trains from `start` by itself. It sends back scores, and no weights."""
+        """Each site that is still there trains from `start` by itself. It sends back scores, and no weights."""
         fields = {"action": action, "round": rounds, "widths": start.widths}
-        orders = dict.fromkeys(self.transport.joined, (fields, start.models))
+        orders = {site: (fields, start.models) for site, each in self.metrics["sites"].items() if "federated" in each}
         deadline = self.settings.deadline and self.settings.deadline * (rounds + 1)
         for site, reply in self.transport.order(orders, deadline=deadline).items():
             if isinstance(reply, Reply):
@@ -140,7 +140,7 @@ class _Served(Experiment):
             ]
             final = self.strategy.request(state, site)
             fields = {"action": "keep", "round": state.round, "widths": final.widths, "subjects": subjects}
-            orders[site] = fields | {"history": history}, final.models
+            orders[site] = fields | {"history": history, "adapt_rounds": self.settings.rounds_to_adapt}, final.models
         self.folder.collect(*self.metrics["sites"].keys() - self.settings.sites.keys())
         deadline = max(self.settings.deadline or 0, COLLECTION_SECONDS)
         self.transport.order(orders, deadline=deadline, on_reply=self.folder.collect)

@@ -96,6 +96,7 @@ class Order(Header):
     proximal: NonNegativeFloat = 0
     fresh_optimizers: bool = False
     history: list[PastRound] = []
+    adapt_rounds: NonNegativeInt = 0
     subjects: dict[str, NonNegativeInt] = {}
 
 

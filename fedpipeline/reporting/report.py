@@ -63,7 +63,7 @@ def _gains(metrics: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         elif "alone" not in dice:
             verdict = "Not measured"
         else:
-            gain = dice.get("adapted", dice["federated"]) - dice["alone"]
+            gain = dice["federated"] - dice["alone"]
             verdict = f"{'Yes' if gain > NOISE else 'No' if gain < -NOISE else 'No clear change'}: {gain:+.3f}".replace(
                 "-", "−"
             )

@@ -85,7 +85,9 @@ def test_the_tissue_tables_are_made_and_then_reused(ibsr, tmp_path, rows_of):
     assert stages["blank masks"][1] == "0.00 / 0.00 / 0.00"
     assert min(map(float, stages["fixed thresholds"][1].split(" / "))) > 0.95
 
-    (result := tmp_path / "out/compact-1-1/sites-0/result.json").write_text(result.read_text().replace("csf", "fluid"))
+    (result := tmp_path / "out/compact-1-1-steps/sites-0/result.json").write_text(
+        result.read_text().replace("csf", "fluid")
+    )
     page.write_text("before\n<!-- gain -->\nstale\n<!-- /gain -->\nafter\n")
     assert rows_of(gain, *arguments, "--page", page)[0][2] == "fluid"
     assert page.read_text().startswith("before\n<!-- gain -->\n\n| site | trained | fluid |")
@@ -98,5 +100,5 @@ def test_fantoms_table_scores_unseen_subjects_and_counts_shared_discriminators(t
     traffic = {row[0]: row[-1] for row in rows}
     assert rows[0][0] == "3 test subjects"
     assert float(traffic["federated, shared ones"]) > float(traffic["federated, local ones"]) > 0
-    for site in json.loads((out / "compact-2-1/local-1.yaml").read_text())["sites"].values():
+    for site in json.loads((out / "spes/compact-2-1-steps/local-1.yaml").read_text())["sites"].values():
         assert len({*site["train"], *site["validate"]}) == 2

@@ -7,6 +7,7 @@ import yaml
 
 import fedpipeline
 from fedpipeline.errors import UsageError
+from fedpipeline.federation.plan import make_plan
 from fedpipeline.federation.progress import Progress
 from tests.phantoms import voxels_of
 
@@ -68,6 +69,12 @@ def test_each_site_keeps_the_mean_of_the_shared_model_and_its_own_fine_tuning(ru
     assert reported == pytest.approx(fedpipeline.evaluate(tmp_path, case).mean["white matter"]["dice"], abs=0.001)
     with pytest.raises(UsageError, match="holds the model that a site starts from"):
         fedpipeline.run_federation(federation_file, start_from=run.path / "adapted/north", out=run.path, overwrite=True)
+
+
+def test_fine_tuning_an_adapted_model_inherits_its_runs_settings(federation_file, tmp_path):
+    (tmp_path / "federation.yaml").write_text("planes: [axial]\n")
+    plan = make_plan(federation_file, {}, {"start_from": tmp_path / "adapted/north"}, tmp_path / "next")
+    assert plan.settings.planes == ["axial"]
 
 
 def test_an_interrupted_run_resumes_to_the_weights_of_an_unbroken_one(run, federation_file, tmp_path):

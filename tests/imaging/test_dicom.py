@@ -29,6 +29,7 @@ FORMS = {
     "enhanced multi-frame": save_enhanced,
     "enhanced, with each frame's own geometry": partial(save_enhanced, per_frame=True),
     "enhanced, in two files": partial(save_enhanced, files=2),
+    "enhanced, in forty files": partial(save_enhanced, files=40),
     "a wrong spacing between slices": partial(save_series, SpacingBetweenSlices=-0.5),
     "a spacing of zero": partial(save_series, SpacingBetweenSlices=0),
     "anonymised": partial(save_series, PatientSex="U", PatientBirthDate="00000000", StudyTime="10:11:12"),
@@ -62,7 +63,7 @@ def test_a_series_gives_the_mask_of_its_nifti_and_a_seg_that_holds_it(tmp_path, 
         column, row, index = nib.affines.apply_affine(np.linalg.inv(OBLIQUE), ras).round().astype(int)
         found[:, :, index] += frame.T * np.uint8(group.SegmentIdentificationSequence[0].ReferencedSegmentNumber)
         assert (column, row) == (0, 0)
-        if "two files" not in form:
+        if not form.endswith("files"):
             assert group.DerivationImageSequence[0].SourceImageSequence[0].ReferencedSOPInstanceUID in sources
     assert {
         each.ReferencedSOPInstanceUID for each in seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence

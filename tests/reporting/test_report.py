@@ -31,12 +31,14 @@ def opened(browser, path, width):
 def test_the_report_opens_offline_with_each_sites_gain(browser, run, width):
     page = opened(browser, run.path / "report.html", width)
     north = run.metrics["sites"]["north"]
-    alone, adapted = (
-        sum(north[arm]["refiner"][f"dice_{name}"] for name in ("csf", "gm", "wm")) / 3 for arm in ("alone", "adapted")
+    alone, federated = (
+        sum(north[arm]["refiner"][f"dice_{name}"] for name in ("csf", "gm", "wm")) / 3 for arm in ("alone", "federated")
     )
     cards = page.locator(".card").all_inner_texts()
-    assert all(text in cards[0] for text in ("north", f"{abs(adapted - alone):.3f}", f"{alone:.3f}", "pooled"))
-    assert ("Yes" in cards[0]) == (adapted - alone > 0.01)
+    assert all(
+        text in cards[0] for text in ("north", f"{abs(federated - alone):.3f}", f"{alone:.3f}", "adapted", "pooled")
+    )
+    assert ("Yes" in cards[0]) == (federated - alone > 0.01)
     assert cards[1].startswith("<b>[red]x")
     text = page.inner_text("body")
     assert all(
