@@ -21,7 +21,7 @@ from fedpipeline.imaging.labels import read_label
 
 ROUNDS = 20
 ROWS = {"pooled": "pooled", "none": "no discriminators", "shared": "shared ones", "local": "local ones"}
-STRATEGIES: dict[str, tuple[str, Mapping[str, Any]]] = {  # each one's name and settings
+STRATEGIES: dict[str, tuple[str, dict[str, Any]]] = {  # each one's name and settings
     "fedavg": ("FedAvg, weighted by slices", {"strategy": "fedavg"}),
     "fedprox": ("FedProx, likewise", {"strategy": "fedprox"}),
     "mean": ("the plain mean", {"strategy": "fedavg", "weighted": False}),
