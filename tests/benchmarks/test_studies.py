@@ -77,7 +77,7 @@ def test_a_slice_without_white_matter_counts_over_voxels_only():
 def test_the_tissue_tables_are_made_and_then_reused(ibsr, tmp_path, rows_of):
     arguments, page = (ibsr, tmp_path / "out", "--seeds", 0, "--rounds", 1), tmp_path / "page.md"
     rows = rows_of(threshnet, *arguments)
-    assert ["`paper`", "5.40", "8.60"] in rows
+    assert [round(float(size), 1) for size in rows[3][1:]] == [5.4, 8.6]
     assert [row[5] for row in rows if row[1] == "*the paper's*"][2::3] == ["*0.937*", "*0.940*"]
     assert [row[1] for row in rows].count("with the refiner, federated") == 4
 

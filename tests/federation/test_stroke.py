@@ -11,6 +11,7 @@ from fedpipeline.errors import InputError
 from fedpipeline.federation.progress import Progress
 from fedpipeline.federation.recipe import Recipe
 from fedpipeline.federation.settings import checked
+from fedpipeline.imaging.cohort import find_cohort
 from fedpipeline.networks.discriminators import Discriminators
 from fedpipeline.training.bundle import Bundle
 from tests.phantoms import STROKE_AFFINE, make_stroke_site, save, stroke_phantom, voxels_of
@@ -88,9 +89,8 @@ def test_local_discriminators_outlast_rounds_and_a_growing_model(stroke_file, tm
     assert not fedpipeline.segment(stroke_file.parent / "north/01", tmp_path / "mask.nii", model=tmp_path)[0].problem
 
 
-def test_the_segmenters_gradient_is_that_of_its_loss_less_the_discriminators(stroke_file):
-    from fedpipeline.imaging.cohort import find_cohort
-
+def test_the_segmenters_gradient_is_that_of_its_loss_less_the_discriminators(stroke_file, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # float32, also on a CPU that has bfloat16
     bundle = Bundle.shipped("sumnet_fantom", "compact").having(adversarial_weight=50.0)
     workflow = bundle.having(cohort=find_cohort(stroke_file.parent / "north", bundle.task)).workflow()
     workflow.initialize()
