@@ -114,7 +114,8 @@ def _best(fitting: Sequence[Series]) -> list[Series]:
     def rank(series: Series) -> tuple[bool, float, bool]:
         return NOT_MAGNITUDE.isdisjoint(series.kinds), series.b_value, not _has_contrast(series)
 
-    best = [each for each in fitting if rank(each) == max(map(rank, fitting))]
+    highest = max(map(rank, fitting))
+    best = [each for each in fitting if rank(each) == highest]
     acquired = [each for each in best if "ORIGINAL" in each.kinds]
     most = max(len(each.frames) for each in best)
     return acquired if any(len(each.frames) >= most / 2 for each in acquired) else best

@@ -114,8 +114,8 @@ class Member:
         scores = scores or self.site.answer(replace(request, widths=order.widths)).scores
         experiment.metrics["rounds"], experiment.metrics["sites"][self.name]["federated"] = history, scores
         # A site that was restarted has lost these scores. Both resume, so they are rarely more than a validation.
-        adapted = experiment.folder.load("adapted")
-        if "adapted_models" not in experiment.metrics and adapted and adapted[0].round == order.adapt_rounds:
+        adapted = None if "adapted_models" in experiment.metrics else experiment.folder.load("adapted")
+        if adapted and adapted[0].round == order.adapt_rounds:
             self._adapt(State(models=models, widths=order.widths), order.adapt_rounds)
         if experiment.folder.load("alone"):
             experiment.train_alone(order.round)
