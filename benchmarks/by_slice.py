@@ -10,9 +10,9 @@ import torch
 from nibabel.orientations import apply_orientation
 from torch import nn
 
-from fedpipeline.imaging.conform import restore
-from fedpipeline.imaging.slices import AXIS, Plane, Slicing, stacked
-from fedpipeline.imaging.subjects import Subject
+from fedpipeline.datasets.subjects import Subject
+from fedpipeline.preprocessing.conform import restore
+from fedpipeline.preprocessing.slices import AXIS, Plane, Slicing, stacked
 from fedpipeline.reporting.metrics import mean_scores, overlap_scores
 from fedpipeline.training import PlaneInferer, RandSliced
 

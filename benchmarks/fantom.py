@@ -16,8 +16,8 @@ from benchmarks.page import spread, table
 from benchmarks.prepared import prepared
 from benchmarks.study import Job, Study, experiment, options, remembered
 from fedpipeline.federation.messages import Scores
-from fedpipeline.federation.settings import checked
-from fedpipeline.imaging.labels import read_label
+from fedpipeline.io.labels import read_label
+from fedpipeline.runs.settings import checked
 
 ROUNDS = 20
 ROWS = {"pooled": "pooled", "none": "no discriminators", "shared": "shared ones", "local": "local ones"}

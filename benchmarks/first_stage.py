@@ -18,11 +18,11 @@ from benchmarks.gain import ROUNDS, Metrics, compared, dice_of
 from benchmarks.page import spread, table
 from benchmarks.prepared import prepared
 from benchmarks.study import Study, experiment, federation_file, options
-from fedpipeline.federation.plan import Plan, make_plan
-from fedpipeline.imaging.cohort import load_record
+from fedpipeline.datasets.cohort import load_record
 from fedpipeline.networks import ThreshNet
+from fedpipeline.runs.plan import Plan, make_plan
 from fedpipeline.tasks import title
-from fedpipeline.training.rewards import best_actions, slice_tallies
+from fedpipeline.training.trainers.rewards import best_actions, slice_tallies
 
 MASKS = {"fixed": "fixed thresholds", "blank": "blank masks"}
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from fedpipeline.federation.plan import make_plan
-from fedpipeline.imaging.conform import conform
-from fedpipeline.imaging.volume import read_volume
 from fedpipeline.inference.model import Model
+from fedpipeline.io.volume import read_volume
 from fedpipeline.machine import cores
+from fedpipeline.preprocessing.conform import conform
+from fedpipeline.runs.plan import make_plan
 from fedpipeline.training import PlaneInferer
 from fedpipeline.training.bundle import Bundle
 

@@ -14,7 +14,7 @@ from benchmarks.page import spread, table
 from benchmarks.prepared import prepared
 from benchmarks.study import Study, experiment, options
 from fedpipeline.federation.messages import Models
-from fedpipeline.federation.strategies import State
+from fedpipeline.federation.strategies.averaging import State
 from fedpipeline.tasks import title
 
 ROUNDS = 35

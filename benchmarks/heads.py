@@ -14,8 +14,8 @@ import numpy as np
 
 import fedpipeline
 from benchmarks.process import measure
-from fedpipeline.imaging.extraction import find_brain
-from fedpipeline.imaging.volume import read_volume, write_volume
+from fedpipeline.io.volume import read_volume, write_volume
+from fedpipeline.preprocessing.brain_extraction import find_brain
 from fedpipeline.tasks import TISSUES
 
 

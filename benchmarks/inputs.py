@@ -20,10 +20,10 @@ import yaml
 
 from benchmarks.peers import DATA_SETS
 from benchmarks.prepared import prepared
-from fedpipeline.imaging.arguments import find_scans
-from fedpipeline.imaging.extraction import find_brain
-from fedpipeline.imaging.resampling import resample
-from fedpipeline.imaging.volume import Volume, read_volume, write_volume
+from fedpipeline.datasets.inputs import find_scans
+from fedpipeline.io.volume import Volume, read_volume, write_volume
+from fedpipeline.preprocessing.brain_extraction import find_brain
+from fedpipeline.preprocessing.resampling import resample
 from fedpipeline.tasks import TISSUE
 
 MANY = 100

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import fedpipeline
 from benchmarks.parties import Party, free_port
-from fedpipeline.federation.run_folder import RunFolder
-from fedpipeline.federation.settings import checked
-from fedpipeline.federation.settings_file import read_file
+from fedpipeline.runs.run_folder import RunFolder
+from fedpipeline.runs.settings import checked
+from fedpipeline.runs.settings_file import read_file
 from fedpipeline.training.weights import read_tensors
 
 

@@ -5,8 +5,8 @@ python -m benchmarks.matching
 
 import time
 
-from fedpipeline.federation.alignment import merge
-from fedpipeline.federation.matching import match
+from fedpipeline.federation.strategies.alignment import merge
+from fedpipeline.federation.strategies.channel_assignment import match
 from fedpipeline.networks import SUMNet
 from fedpipeline.training.bundle import Bundle
 

@@ -18,8 +18,8 @@ import yaml
 
 from benchmarks.parties import free_port
 from benchmarks.process import Cost, measure
-from fedpipeline.federation.settings_file import read_file
 from fedpipeline.reporting.summary import site_dice
+from fedpipeline.runs.settings_file import read_file
 
 COMMAND = (sys.executable, "-m", "fedpipeline")
 

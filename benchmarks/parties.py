@@ -13,7 +13,7 @@ from typing import Self
 
 _context = multiprocessing.get_context("forkserver")
 # Not NVFLARE: it numbers its streams from the time of its import, and a restarted party must not repeat them.
-_context.set_forkserver_preload(["fedpipeline.federation.runner", "torch._dynamo"])
+_context.set_forkserver_preload(["fedpipeline.runs.runner", "torch._dynamo"])
 
 
 class Party:

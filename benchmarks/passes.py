@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import fedpipeline
-from fedpipeline.training.trainer import SliceTrainer
+from fedpipeline.training.trainers.base import SliceTrainer
 
 
 def timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:

@@ -14,14 +14,14 @@ from typing import Any, Self, TypeVar
 import torch
 
 from benchmarks.page import publish
-from fedpipeline.federation.local import LocalExperiment
-from fedpipeline.federation.plan import make_plan
+from fedpipeline.datasets.subjects import Subject
 from fedpipeline.federation.progress import Progress
-from fedpipeline.federation.runner import prepare, quiet_libraries
-from fedpipeline.federation.settings_file import read_file
-from fedpipeline.imaging.subjects import Subject
 from fedpipeline.machine import usable_threads
 from fedpipeline.parallel import abandoning
+from fedpipeline.runs.local_sites import LocalExperiment
+from fedpipeline.runs.plan import make_plan
+from fedpipeline.runs.runner import prepare, quiet_libraries
+from fedpipeline.runs.settings_file import read_file
 from fedpipeline.storage import write_text
 
 Key = TypeVar("Key", bound=tuple[object, ...])

@@ -15,8 +15,8 @@ from benchmarks.by_slice import scored_slices, slice_scores
 from benchmarks.page import spread, table
 from benchmarks.prepared import prepared
 from benchmarks.study import Study, experiment, options
-from fedpipeline.imaging.cohort import load_record
-from fedpipeline.imaging.slices import Slicing
+from fedpipeline.datasets.cohort import load_record
+from fedpipeline.preprocessing.slices import Slicing
 from fedpipeline.training.bundle import Bundle, complete, without_copy
 
 ROUNDS = 10

@@ -15,11 +15,11 @@ from pathlib import Path
 import numpy as np
 import yaml
 
+from fedpipeline.datasets.cases import Case
+from fedpipeline.datasets.grouping import find_cases
 from fedpipeline.errors import InputError
-from fedpipeline.imaging.cases import Case
-from fedpipeline.imaging.grouping import find_cases
-from fedpipeline.imaging.labels import read_label
-from fedpipeline.imaging.volume import image_suffix, read_volume, write_volume
+from fedpipeline.io.labels import read_label
+from fedpipeline.io.volume import image_suffix, read_volume, write_volume
 from fedpipeline.tasks import Task
 
 TASKS = {

@@ -11,9 +11,9 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from fedpipeline.imaging.extraction import VOXEL_MM, normalised
-from fedpipeline.imaging.resampling import bounding_box
-from fedpipeline.imaging.volume import read_volume
+from fedpipeline.io.volume import read_volume
+from fedpipeline.preprocessing.brain_extraction import VOXEL_MM, normalised
+from fedpipeline.preprocessing.resampling import bounding_box
 
 CANVAS = (80, 96, 104)  # voxels: a brain, with room for a neck under it
 CENTRE = np.array([40, 46, 64])  # of the brain on the canvas

@@ -5,13 +5,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedpipeline.federation.checking import check
-    from fedpipeline.federation.runner import run_federation
+    from fedpipeline.evaluation import evaluate
     from fedpipeline.inference.segmentation import segment
     from fedpipeline.remote.joining import join
     from fedpipeline.remote.provisioning import provision
     from fedpipeline.remote.server import serve
-    from fedpipeline.reporting.evaluation import evaluate
+    from fedpipeline.runs.checking import check
+    from fedpipeline.runs.runner import run_federation
 
 __version__ = "0.3.0"
 __all__ = ["check", "evaluate", "join", "provision", "run_federation", "segment", "serve"]
@@ -20,11 +20,11 @@ __all__ = ["check", "evaluate", "join", "provision", "run_federation", "segment"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 _HOMES = {
-    "check": "federation.checking",
-    "evaluate": "reporting.evaluation",
+    "check": "runs.checking",
+    "evaluate": "evaluation",
     "join": "remote.joining",
     "provision": "remote.provisioning",
-    "run_federation": "federation.runner",
+    "run_federation": "runs.runner",
     "segment": "inference.segmentation",
     "serve": "remote.server",
 }

@@ -10,7 +10,7 @@ from hypothesis import settings
 
 import fedpipeline
 from fedpipeline.cli.commands import main
-from fedpipeline.imaging.simulation import simulate_hospital
+from fedpipeline.simulation.hospitals import simulate_hospital
 from tests.phantoms import make_site, make_stroke_site
 
 if (WORKER := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):

@@ -77,7 +77,7 @@ def test_the_version_is_shown(cli):
 
 def test_an_installed_wheel_segments_a_head_and_stays_as_it_is(brain, tmp_path):
     source = shutil.copytree(
-        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "*.egg-info", "build")
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "*.nii.gz")
     )
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "lib", source]
     subprocess.run(install, check=True, capture_output=True)

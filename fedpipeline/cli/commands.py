@@ -278,7 +278,7 @@ def _sites(pairs: list[str]) -> dict[str, str]:
 
 
 def _show_case(result: "Segmentation") -> None:
-    from fedpipeline.inference.volumes import in_words
+    from fedpipeline.inference.measurements import in_words
 
     if result.series:
         print(f"{result.case}: took {result.series}", file=sys.stderr)

@@ -18,8 +18,8 @@ from fedpipeline.reporting.summary import closing_table
 from fedpipeline.tasks import title
 
 if TYPE_CHECKING:
-    from fedpipeline.imaging.inspection import Check
-    from fedpipeline.reporting.evaluation import Evaluation
+    from fedpipeline.datasets.inspection import Check
+    from fedpipeline.evaluation import Evaluation
 
 METRICS = {
     "dice": ("Dice", ".3f"),

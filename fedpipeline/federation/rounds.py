@@ -8,7 +8,7 @@ from typing import Any
 
 from fedpipeline.errors import RunError
 from fedpipeline.federation.messages import Reply, Request, Scores, Transport, size_in_bytes
-from fedpipeline.federation.strategies import State, Strategy
+from fedpipeline.federation.strategies.averaging import State, Strategy
 
 RoundRecord = dict[str, Any]
 LEAST_FALL = 0.001  # a relative fall of the loss below this counts as none

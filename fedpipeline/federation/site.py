@@ -12,10 +12,10 @@ from monai.fl.client import ClientAlgo, MonaiAlgo
 from monai.fl.utils.constants import ExtraItems, WeightType
 from monai.fl.utils.exchange_object import ExchangeObject
 
+from fedpipeline.datasets.cohort import Cohort
 from fedpipeline.federation.messages import Models, Reply, Request, Scores
-from fedpipeline.imaging.cohort import Cohort
 from fedpipeline.training.bundle import Bundle, complete, without_copy
-from fedpipeline.training.trainer import SliceTrainer
+from fedpipeline.training.trainers.base import SliceTrainer
 from fedpipeline.training.weights import copy_of, read_tensors, write_tensors
 
 _building = Lock()  # MONAI builds networks from the global random state

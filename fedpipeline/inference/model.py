@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
+from fedpipeline.datasets.cases import STROKE_HINT
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.imaging.cases import STROKE_HINT
-from fedpipeline.imaging.conform import conform, restore
-from fedpipeline.imaging.runtime import session
-from fedpipeline.imaging.slices import Slicing
-from fedpipeline.imaging.volume import Volume
 from fedpipeline.inference.outputs import Prediction
 from fedpipeline.inference.stamps import digest_of_model
+from fedpipeline.io.volume import Volume
 from fedpipeline.machine import shipped_bundle
+from fedpipeline.preprocessing.conform import conform, restore
+from fedpipeline.preprocessing.onnx_session import session
+from fedpipeline.preprocessing.slices import Slicing
 from fedpipeline.tasks import BUNDLES, Task
 
 

@@ -8,13 +8,13 @@ import numpy as np
 from nibabel import Nifti1Image
 
 from fedpipeline.errors import InputError
-from fedpipeline.imaging.conform import Geometry, restore_map
-from fedpipeline.imaging.labels import note_of
-from fedpipeline.imaging.series import Series
-from fedpipeline.imaging.volume import Source, Volume, as_nifti, without_suffix, write_volume
+from fedpipeline.inference.measurements import measure
 from fedpipeline.inference.quality import doubt
 from fedpipeline.inference.stamps import Earlier, Stamp, digest_of_voxels
-from fedpipeline.inference.volumes import measure
+from fedpipeline.io.dicom_series import Series
+from fedpipeline.io.labels import note_of
+from fedpipeline.io.volume import Source, Volume, as_nifti, without_suffix, write_volume
+from fedpipeline.preprocessing.conform import Geometry, restore_map
 from fedpipeline.tasks import Task
 
 MAP_NOTE = "probability of one class"
@@ -89,14 +89,14 @@ class Outputs:
             if (earlier := Earlier.at(path)) and earlier.mask.note != MAP_NOTE:
                 raise InputError(f"{path} is not an earlier probability map, and would be lost. Move it.")
         if self.seg:
-            from fedpipeline.inference.dicom_seg import SourceError, write_seg
+            from fedpipeline.io.dicom_seg import SourceError, write_seg
 
             try:
                 write_seg(scan, prediction.mask, task, self.seg)
             except SourceError as error:
                 problem = problem or str(error)
         if self.overlay:
-            from fedpipeline.imaging.overlay import write_overlay
+            from fedpipeline.inference.overlay import write_overlay
 
             write_overlay(scan, prediction.mask, task, self.overlay)
         for path, probability in zip(self.maps, prediction.probabilities[1:], strict=False):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fedpipeline.imaging.conform import Geometry
-from fedpipeline.imaging.plausibility import t1_doubt
+from fedpipeline.preprocessing.conform import Geometry
+from fedpipeline.preprocessing.scan_checks import t1_doubt
 from fedpipeline.tasks import Task, title
 
 TISSUE_SHARE = {"gm": (0.25, 0.8), "wm": (0.15, 0.6)}  # of the brain

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from nibabel.filebasedimages import FileBasedImage
 
+from fedpipeline.datasets.cases import STROKE_HINT, Case, case_name
+from fedpipeline.datasets.file_names import LABEL
+from fedpipeline.datasets.inputs import find_scans
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.imaging.arguments import find_scans
-from fedpipeline.imaging.cases import STROKE_HINT, Case, case_name
-from fedpipeline.imaging.naming import LABEL
-from fedpipeline.imaging.series import Series
-from fedpipeline.imaging.volume import Source, files_of, image_suffix, read_volume
+from fedpipeline.inference.measurements import VolumeTable, measure
 from fedpipeline.inference.model import Model
 from fedpipeline.inference.outputs import Outputs, Prediction, Segmentation
 from fedpipeline.inference.stamps import MASK_ENDING, Earlier, Stamp, free_name
-from fedpipeline.inference.volumes import VolumeTable, measure
+from fedpipeline.io.dicom_series import Series
+from fedpipeline.io.volume import Source, files_of, image_suffix, read_volume
 from fedpipeline.machine import cores, usable_threads
 from fedpipeline.parallel import abandoning, lanes, side_by_side
 from fedpipeline.storage import AnyPath, numbered

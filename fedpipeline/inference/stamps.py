@@ -18,9 +18,9 @@ from nibabel.filebasedimages import FileBasedImage
 
 from fedpipeline import __version__
 from fedpipeline.errors import InputError
-from fedpipeline.imaging.intensities import sidecar
-from fedpipeline.imaging.series import Series
-from fedpipeline.imaging.volume import Source, Volume, files_of, read_volume
+from fedpipeline.io.dicom_series import Series
+from fedpipeline.io.volume import Source, Volume, files_of, read_volume
+from fedpipeline.preprocessing.intensities import sidecar
 from fedpipeline.storage import sha256_of
 
 MASK_ENDING = "_dseg.nii.gz"

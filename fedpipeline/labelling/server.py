@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.imaging.annotations import identifier
+from fedpipeline.io.annotations import identifier
 from fedpipeline.labelling.launch import HOST
 from fedpipeline.labelling.workspace import Workspace, link
 from fedpipeline.tasks import Task

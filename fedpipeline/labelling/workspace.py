@@ -11,16 +11,16 @@ from pathlib import Path
 
 import yaml
 
+from fedpipeline.datasets.cases import Case
+from fedpipeline.datasets.cohort import load_record, record_of
+from fedpipeline.datasets.grouping import find_cases, served_cases
+from fedpipeline.datasets.scan_index import ScanIndex, content_of
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.federation.settings_file import INHERITED, stored_settings
-from fedpipeline.imaging.annotations import DRAFT, FINAL, RECORDS, WORKSPACE, identifier, tag_of
-from fedpipeline.imaging.cases import Case
-from fedpipeline.imaging.cohort import load_record, record_of
-from fedpipeline.imaging.grouping import find_cases, served_cases
-from fedpipeline.imaging.register import Register, content_of
-from fedpipeline.imaging.volume import Source, image_suffix, path_of, read_volume, write_volume
 from fedpipeline.inference.stamps import digest_of_files
+from fedpipeline.io.annotations import DRAFT, FINAL, RECORDS, WORKSPACE, identifier, tag_of
+from fedpipeline.io.volume import Source, image_suffix, path_of, read_volume, write_volume
 from fedpipeline.machine import shipped_bundle
+from fedpipeline.runs.settings_file import INHERITED, stored_settings
 from fedpipeline.storage import atomically, numbered, write_text
 from fedpipeline.tasks import BUNDLES, Task
 from fedpipeline.training.bundle import Bundle
@@ -56,7 +56,7 @@ class Workspace:
 
     def offer_scans(self, task: Task, note: Callable[[str], None]) -> int:
         """Copy each case's first sequence, and offer a label that it has as a draft. Returns their number."""
-        cases, register = [case for case in find_cases(self.site, task) if case.scanned(task)], Register(self.site)
+        cases, index = [case for case in find_cases(self.site, task) if case.scanned(task)], ScanIndex(self.site)
         self.site.joinpath(*FINAL).mkdir(parents=True, exist_ok=True)
         shutil.rmtree(self.studies.joinpath(*DRAFT), ignore_errors=True)
         self.studies.joinpath(*DRAFT).mkdir(parents=True)
@@ -65,18 +65,18 @@ class Workspace:
         labelled = {identifier(path) for path in self.site.joinpath(*FINAL).iterdir()}
         # Of a case's names, one that has a label comes last, and so is kept.
         names = sorted(served_cases(self.site, cases, task).items(), key=lambda each: each[0] in labelled)
-        known = {case: name for name, case in names if name in register.entries or name in labelled}
+        known = {case: name for name, case in names if name in index.entries or name in labelled}
         copies = set()
         for case in cases:
             try:
-                source, taken = case.scans_to_segment(task)[0], labelled | register.entries.keys()
+                source, taken = case.scans_to_segment(task)[0], labelled | index.entries.keys()
                 name = known.get(case.name) or next(p.name for p in numbered(Path(case.name)) if p.name not in taken)
-                register.entries[name] = register.entry_of(source)
+                index.entries[name] = index.entry_of(source)
                 copies.add(copy := self.studies / f"{name}{self._suffix(source)}")
                 self._offer(case, task, copy)
             except InputError as error:
                 note(f"{case.name}: {error}")
-        register.save()
+        index.save()
         for copy in self.studies.iterdir():
             # MONAI Label forgets a label's segment names when its scan is gone.
             if image_suffix(copy) and copy not in copies and identifier(copy) not in labelled:
@@ -85,18 +85,18 @@ class Workspace:
 
     def keep_upload(self, name: str, file: Path, task: Task) -> None:
         """Copy a scan that was added in Slicer to the site's own folder, where its label will be."""
-        register, [channel, *others] = Register(self.site), task.channels
+        index, [channel, *others] = ScanIndex(self.site), task.channels
         if others or not image_suffix(file) or Path(name).name != name:
             raise InputError(f"Put this case's files in {self.site}, and restart `fedpipeline label`.")
-        if name in register.entries:
-            if register.entries[name]["content"] != content_of(file):
+        if name in index.entries:
+            if index.entries[name]["content"] != content_of(file):
                 raise InputError(f"Another scan is called '{name}', and would lose its label. Rename this one.")
             return
         folder = next(path for path in numbered(self.site / "uploads" / name) if not path.exists())
         with atomically(kept := folder / f"{channel}{image_suffix(file)}") as draft:
             shutil.copyfile(file, draft)
-        register.entries[name] = register.entry_of(kept)
-        register.save()
+        index.entries[name] = index.entry_of(kept)
+        index.save()
 
     def _suffix(self, source: Source) -> str:
         """MONAI Label keeps a scan's record only while its suffix stays."""

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from fedpipeline.imaging.slices import Slicing
+from fedpipeline.preprocessing.slices import Slicing
 from fedpipeline.storage import atomically
 
 

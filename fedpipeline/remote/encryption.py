@@ -15,7 +15,7 @@ from nvflare.lighter.impl.he import HEBuilder
 
 from fedpipeline.errors import InputError
 from fedpipeline.federation.messages import Models, Reply, Request
-from fedpipeline.federation.strategies import FedAvg, State, weighted_mean
+from fedpipeline.federation.strategies.averaging import FedAvg, State, weighted_mean
 
 SLOTS = 4096  # values in one ciphertext
 SEALED = "sealed."

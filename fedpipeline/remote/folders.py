@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedpipeline.errors import UsageError
-from fedpipeline.federation.run_folder import RunFolder
-from fedpipeline.federation.settings import Settings
 from fedpipeline.remote.member import SERVERS_CHOICE
+from fedpipeline.runs.run_folder import RunFolder
+from fedpipeline.runs.settings import Settings
 from fedpipeline.storage import write_text
 
 

@@ -5,16 +5,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from fedpipeline.datasets.cohort import Cohort
+from fedpipeline.datasets.inspection import require_sound
+from fedpipeline.datasets.subjects import Subject
 from fedpipeline.errors import UsageError
-from fedpipeline.federation.plan import cohorts_of, with_splits
 from fedpipeline.federation.progress import Progress
-from fedpipeline.federation.recipe import Recipe
-from fedpipeline.federation.run_folder import RunFolder
-from fedpipeline.federation.runner import Run, quiet_libraries
-from fedpipeline.federation.settings import Settings
-from fedpipeline.imaging.cohort import Cohort
-from fedpipeline.imaging.inspection import require_sound
-from fedpipeline.imaging.subjects import Subject
 from fedpipeline.machine import usable_threads
 from fedpipeline.remote.audit import AuditLog, describe
 from fedpipeline.remote.cells import await_server, dialling
@@ -23,6 +18,11 @@ from fedpipeline.remote.kits import Kit
 from fedpipeline.remote.member import Member, hello_of, with_servers_choice
 from fedpipeline.remote.session import Session
 from fedpipeline.remote.wire import Order, Poll, Welcome, encode
+from fedpipeline.runs.plan import cohorts_of, with_splits
+from fedpipeline.runs.recipe import Recipe
+from fedpipeline.runs.run_folder import RunFolder
+from fedpipeline.runs.runner import Run, quiet_libraries
+from fedpipeline.runs.settings import Settings
 from fedpipeline.storage import AnyPath, run_paths, write_text
 
 

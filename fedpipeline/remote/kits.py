@@ -10,10 +10,10 @@ from pydantic import BaseModel, Field, ValidationError
 
 from fedpipeline import __version__
 from fedpipeline.errors import UsageError
-from fedpipeline.federation.recipe import task_of
-from fedpipeline.federation.settings import Settings, checked
-from fedpipeline.federation.settings_file import read_file
 from fedpipeline.remote.certificates import Credentials
+from fedpipeline.runs.recipe import task_of
+from fedpipeline.runs.settings import Settings, checked
+from fedpipeline.runs.settings_file import read_file
 from fedpipeline.storage import write_private
 
 FORMAT = 1

@@ -8,18 +8,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from fedpipeline.datasets.cohort import Cohort
 from fedpipeline.errors import InputError, RunError
-from fedpipeline.federation.local import LocalExperiment
 from fedpipeline.federation.messages import Models, Reply, Request, Scores
 from fedpipeline.federation.progress import Progress
-from fedpipeline.federation.recipe import Recipe
-from fedpipeline.federation.run_folder import RunFolder
-from fedpipeline.federation.settings import Settings, checked
 from fedpipeline.federation.site import AbortedError
-from fedpipeline.federation.strategies import State
-from fedpipeline.imaging.cohort import Cohort
+from fedpipeline.federation.strategies.averaging import State
 from fedpipeline.remote.kits import ENCRYPTION_KEYS, Kit, terms_of
 from fedpipeline.remote.wire import Answer, Hello, Order
+from fedpipeline.runs.local_sites import LocalExperiment
+from fedpipeline.runs.recipe import Recipe
+from fedpipeline.runs.run_folder import RunFolder
+from fedpipeline.runs.settings import Settings, checked
 
 # The settings that a site takes from the server: numbers, and choices from fixed lists.
 SERVERS_CHOICE = {

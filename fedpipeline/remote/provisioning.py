@@ -7,11 +7,11 @@ import torch
 from pydantic import ValidationError
 
 from fedpipeline.errors import UsageError
-from fedpipeline.federation.recipe import Recipe
-from fedpipeline.federation.settings import SiteSettings, checked
-from fedpipeline.federation.settings_file import read_file, with_inherited
 from fedpipeline.remote.certificates import Authority
 from fedpipeline.remote.kits import ENCRYPTION_KEYS, FIRST_WEIGHTS, SERVER, Card, Kit
+from fedpipeline.runs.recipe import Recipe
+from fedpipeline.runs.settings import SiteSettings, checked
+from fedpipeline.runs.settings_file import read_file, with_inherited
 from fedpipeline.storage import AnyPath, folder_names, write_private
 
 PORT = 8002

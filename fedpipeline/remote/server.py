@@ -6,18 +6,18 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
-from fedpipeline.federation.experiment import Experiment
 from fedpipeline.federation.messages import Reply
 from fedpipeline.federation.progress import Progress
-from fedpipeline.federation.recipe import Recipe
-from fedpipeline.federation.runner import Run, quiet_libraries
-from fedpipeline.federation.strategies import FedAvg, State
+from fedpipeline.federation.strategies.averaging import FedAvg, State
 from fedpipeline.remote.cells import listening
 from fedpipeline.remote.folders import ServerFolder
 from fedpipeline.remote.kits import ENCRYPTION_KEYS, FIRST_WEIGHTS, Kit, terms_of
 from fedpipeline.remote.member import SERVERS_CHOICE
 from fedpipeline.remote.transport import NetworkTransport
 from fedpipeline.remote.wire import Welcome
+from fedpipeline.runs.course import Experiment
+from fedpipeline.runs.recipe import Recipe
+from fedpipeline.runs.runner import Run, quiet_libraries
 from fedpipeline.storage import AnyPath, run_paths
 from fedpipeline.training.weights import read_tensors
 

@@ -11,11 +11,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 from PIL import Image
 
-from fedpipeline.imaging.overlay import colour_of
 from fedpipeline.reporting.curves import SITE_COLOURS, learning_curves
 from fedpipeline.reporting.summary import ARMS, closing_table, site_dice
 from fedpipeline.storage import write_text
-from fedpipeline.tasks import Task, title
+from fedpipeline.tasks import Task, colour_of, title
 
 NOISE = 0.01  # a smaller difference in mean Dice is not called a gain or a loss
 

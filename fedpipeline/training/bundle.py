@@ -10,9 +10,9 @@ from typing import Any, Self
 from monai.bundle import ConfigParser, ConfigWorkflow
 from torch import nn
 
-from fedpipeline.imaging.slices import Slicing
 from fedpipeline.machine import shipped_bundle
 from fedpipeline.networks.export import export_onnx
+from fedpipeline.preprocessing.slices import Slicing
 from fedpipeline.storage import write_text
 from fedpipeline.tasks import Task, title
 from fedpipeline.training.hardware import seeded

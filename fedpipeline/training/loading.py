@@ -7,8 +7,8 @@ import torch
 from monai.transforms import Compose
 from torch import Tensor
 
-from fedpipeline.imaging.cohort import Record, load_record
-from fedpipeline.imaging.slices import Slicing
+from fedpipeline.datasets.cohort import Record, load_record
+from fedpipeline.preprocessing.slices import Slicing
 from fedpipeline.tasks import Task
 
 HELD = 12  # subjects that stay in memory while batches are drawn from them

@@ -7,15 +7,15 @@ from ignite.engine import Engine, Events
 from monai.data import Dataset
 from monai.engines import IterationEvents, SupervisedEvaluator
 
+from fedpipeline.datasets.subjects import Subject
 from fedpipeline.errors import InputError
-from fedpipeline.imaging.conform import restore
-from fedpipeline.imaging.slices import Slicing, stacked
-from fedpipeline.imaging.subjects import Subject
 from fedpipeline.networks import ThreshNet
+from fedpipeline.preprocessing.conform import restore
+from fedpipeline.preprocessing.slices import Slicing, stacked
 from fedpipeline.reporting.metrics import mean_scores, overlap_scores
 from fedpipeline.tasks import Task
-from fedpipeline.training.rewards import best_actions, slice_tallies
-from fedpipeline.training.scans import Item
+from fedpipeline.training.trainers.rewards import best_actions, slice_tallies
+from fedpipeline.training.transforms.whole_scans import Item
 
 
 class ScanEvaluator(SupervisedEvaluator):

@@ -7,8 +7,8 @@ import torch
 
 from benchmarks import fantom, first_stage, gain, threshnet
 from benchmarks.by_slice import TrainingSlices, held_out, scored_slices, slice_scores
-from fedpipeline.imaging.cohort import find_cohort, load_record
-from fedpipeline.imaging.slices import Slicing
+from fedpipeline.datasets.cohort import find_cohort, load_record
+from fedpipeline.preprocessing.slices import Slicing
 from fedpipeline.tasks import TISSUE
 from fedpipeline.training.bundle import Bundle
 from tests.phantoms import AFFINE, make_spes, phantom, save

@@ -12,8 +12,8 @@ from monai.fl.utils.exchange_object import ExchangeObject
 
 import fedpipeline
 from fedpipeline.errors import InputError
-from fedpipeline.imaging.slices import Slicing
 from fedpipeline.machine import shipped_bundle
+from fedpipeline.preprocessing.slices import Slicing
 from fedpipeline.training.bundle import CONFIGS, Bundle
 from tests.phantoms import make_site, make_stroke_site, voxels_of
 

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from fedpipeline.federation.settings import checked
-from fedpipeline.federation.settings_file import read_file
+from fedpipeline.runs.settings import checked
+from fedpipeline.runs.settings_file import read_file
 from tests.phantoms import AFFINE, make_site, phantom, save
 
 GOOD = "sites:\n  north: north\n"

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from data_prep import ibsr
-from fedpipeline.federation.plan import make_plan
+from fedpipeline.runs.plan import make_plan
 
 NITRC = ("_ana_strip", "_segTRI_ana", "_ana", "_ana_brainmask", "_seg_ana", "_segTRI_fill_ana")
 PUBLIC = (1, 3, 4, 5, 6, 7, 8, 9, 11, 13, 16, 17, 18)

@@ -3,10 +3,10 @@ import pytest
 import yaml
 
 from benchmarks.prepared import prepared
-from fedpipeline.federation.plan import make_plan
-from fedpipeline.imaging.cohort import find_cohort
-from fedpipeline.imaging.inspection import require_sound
+from fedpipeline.datasets.cohort import find_cohort
+from fedpipeline.datasets.inspection import require_sound
 from fedpipeline.reporting.metrics import overlap_scores
+from fedpipeline.runs.plan import make_plan
 from tests.phantoms import make_spes
 
 

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedpipeline.federation.alignment import Alignment, merge, select
-from fedpipeline.federation.matching import match
-from fedpipeline.federation.strategies import weighted_mean
+from fedpipeline.federation.strategies.alignment import Alignment, merge, select
+from fedpipeline.federation.strategies.averaging import weighted_mean
+from fedpipeline.federation.strategies.channel_assignment import match
 from fedpipeline.networks import SUMNet
 
 WIDTHS = [5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 4]  # all different, so that a wrong tie cannot fit

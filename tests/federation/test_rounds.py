@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fedpipeline.datasets.cohort import find_cohort
 from fedpipeline.errors import RunError
 from fedpipeline.federation.embedded import EmbeddedTransport
 from fedpipeline.federation.messages import Request
 from fedpipeline.federation.rounds import Rounds
 from fedpipeline.federation.site import AbortedError, Site
-from fedpipeline.federation.strategies import Alone, FedAvg, State
-from fedpipeline.imaging.cohort import find_cohort
+from fedpipeline.federation.strategies.averaging import Alone, FedAvg, State
 from fedpipeline.tasks import TISSUE
 from fedpipeline.training.bundle import Bundle, without_copy
 from fedpipeline.training.weights import read_tensors

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fedpipeline.federation.messages import Reply
-from fedpipeline.federation.strategies import FedAvg, State, TrimmedMean, weighted_mean
+from fedpipeline.federation.strategies.averaging import FedAvg, State, TrimmedMean, weighted_mean
 
 COUNTS = st.lists(st.tuples(st.integers(1, 5000), st.integers(1, 5000)), min_size=1, max_size=6)
 STATE = State(models={"first": {"w": torch.zeros(4)}, "second": {"w": torch.zeros(4)}})

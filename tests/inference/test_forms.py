@@ -13,7 +13,7 @@ from nibabel import processing
 from scipy import ndimage
 
 import fedpipeline
-from fedpipeline.imaging.volume import read_volume
+from fedpipeline.io.volume import read_volume
 from tests.phantoms import dice, save, voxels_of
 
 MOVED = nib.affines.from_matvec(np.eye(3), [20, 0, 0])

@@ -11,10 +11,10 @@ from PIL import Image
 from scipy import ndimage
 
 import fedpipeline
-from fedpipeline.imaging.conform import conform, restore_map
-from fedpipeline.imaging.extraction import find_brain
-from fedpipeline.imaging.resampling import bounding_box
-from fedpipeline.imaging.volume import read_volume
+from fedpipeline.io.volume import read_volume
+from fedpipeline.preprocessing.brain_extraction import find_brain
+from fedpipeline.preprocessing.conform import conform, restore_map
+from fedpipeline.preprocessing.resampling import bounding_box
 from fedpipeline.tasks import Task
 from tests.phantoms import dice, save, voxels_of
 

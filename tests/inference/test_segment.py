@@ -10,7 +10,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import fedpipeline
-from fedpipeline.imaging.volume import read_volume, write_volume
+from fedpipeline.io.volume import read_volume, write_volume
 from fedpipeline.machine import shipped_bundle
 from tests.phantoms import save, voxels_of
 

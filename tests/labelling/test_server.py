@@ -17,11 +17,11 @@ from scipy.spatial.transform import Rotation
 
 import fedpipeline
 from benchmarks.parties import free_port
-from fedpipeline.federation.plan import make_plan
-from fedpipeline.imaging.cohort import find_cohort, load_record
-from fedpipeline.imaging.volume import read_volume
+from fedpipeline.datasets.cohort import find_cohort, load_record
+from fedpipeline.io.volume import read_volume
 from fedpipeline.labelling import environment
 from fedpipeline.machine import shipped_bundle
+from fedpipeline.runs.plan import make_plan
 from fedpipeline.tasks import TISSUE
 from tests.phantoms import dice, make_site, make_stroke_site, save, voxels_of
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from fedpipeline.imaging.grouping import find_cases
+from fedpipeline.datasets.grouping import find_cases
 from fedpipeline.labelling.workspace import Workspace
 from fedpipeline.tasks import TISSUE
 from tests.phantoms import phantom, save, voxels_of

@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fedpipeline.imaging.slices import Slicing
 from fedpipeline.networks.export import export_onnx
 from fedpipeline.networks.refiner import PyramidPooling
 from fedpipeline.networks.sumnet import unpool
+from fedpipeline.preprocessing.slices import Slicing
 from fedpipeline.training.bundle import Bundle
 
 

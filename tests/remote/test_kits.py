@@ -5,10 +5,10 @@ import torch
 
 import fedpipeline
 from fedpipeline.errors import UsageError
-from fedpipeline.federation.settings import checked
 from fedpipeline.remote.kits import Kit
 from fedpipeline.remote.member import with_servers_choice
 from fedpipeline.remote.wire import FromServer, FromSite, MalformedError, Poll, decode, encode
+from fedpipeline.runs.settings import checked
 
 FILE = "label: 'ward7/*_seg.nii'\nsites:\n  north: {path: scans/ward7, train: [Smith]}\n  server:\n  ../x:\n"
 

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from fedpipeline.imaging.cohort import find_cohort
+from fedpipeline.datasets.cohort import find_cohort
 from fedpipeline.tasks import TISSUE
 from fedpipeline.training.bundle import Bundle
-from fedpipeline.training.replay import ReplayBuffer
-from fedpipeline.training.rewards import best_actions, dice_between, overlap_and_sizes, reward, tally
+from fedpipeline.training.trainers.replay import ReplayBuffer
+from fedpipeline.training.trainers.rewards import best_actions, dice_between, overlap_and_sizes, reward, tally
 from tests.phantoms import dice, make_site, phantom
 
 NETWORK = Bundle.shipped("threshnet", "compact").network()

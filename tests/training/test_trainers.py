@@ -4,12 +4,13 @@ import torch
 from ignite.engine import Events
 from monai.transforms import Compose
 
-from fedpipeline.imaging.cohort import find_cohort, load_record
+from fedpipeline.datasets.cohort import find_cohort, load_record
 from fedpipeline.machine import shipped_bundle
 from fedpipeline.tasks import TISSUE
-from fedpipeline.training import RandPatchd, RandSliced, SliceLoader, Slicing, cascade, load_weights, loading, trainer
+from fedpipeline.training import RandPatchd, RandSliced, SliceLoader, Slicing, load_weights, loading
 from fedpipeline.training.bundle import Bundle
 from fedpipeline.training.muon import orthogonalise
+from fedpipeline.training.trainers import base, cascade
 from tests.phantoms import make_site, make_stroke_site
 
 
@@ -70,7 +71,7 @@ def test_a_patch_that_is_cut_at_once_does_so_too_and_comes_with_its_whole_slice(
 
 @pytest.mark.parametrize("trained", [False, True])
 def test_batch_norm_settles_while_the_weights_go_on_learning(cohort, monkeypatch, trained):
-    monkeypatch.setattr(trainer, "LEAST_TO_SETTLE", 4)
+    monkeypatch.setattr(base, "LEAST_TO_SETTLE", 4)
     workflow = Bundle.shipped("refiner", "compact").having(cohort=cohort, epochs=4, steps=2, patch=16).workflow()
     workflow.initialize()
     if trained:

@@ -1,0 +1,1 @@
+"""From folders to cases and subjects: names, layouts, the choice of series, splits and their checks."""

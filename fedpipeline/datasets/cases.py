@@ -1,0 +1,105 @@
+"""A case: one subject's files, and its name."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fedpipeline.datasets.file_names import LABEL, SORTING_FOLDERS, names_another_sequence, subject_in
+from fedpipeline.datasets.series_choice import UNFIT
+from fedpipeline.errors import InputError, each_of
+from fedpipeline.io.volume import Source, path_of
+from fedpipeline.tasks import Task
+
+STROKE_HINT = "For stroke, no weights are shipped: train some with `run-federation --task stroke`, and pass --model."
+
+
+@dataclass(frozen=True)
+class Case:
+    """A subject's files by role: a channel's name, or a label's. `values` are its data set's for each class."""
+
+    name: str
+    files: Mapping[str, Sequence[Source]]
+    values: Mapping[str, Sequence[int]] | None = None
+
+    @property
+    def labelled(self) -> bool:
+        return any(role.startswith(LABEL) for role in self.files)
+
+    def scanned(self, task: Task) -> bool:
+        return any(channel in self.files for channel in (*task.channels, UNFIT))
+
+    def scans(self, task: Task) -> list[Source]:
+        """One file or DICOM series for each channel, in the task's order."""
+        return each_of(lambda name: self._one(name, task.channels[name] or f"*_{name}.nii.gz"), task.channels)
+
+    def scans_to_segment(self, task: Task) -> list[Source]:
+        """As `scans`, but a lone file whose name says that it is another sequence is refused."""
+        scans, (channel, pattern) = self.scans(task), next(iter(task.channels.items()))
+        if len(scans) == 1 and not pattern and isinstance(scans[0], Path) and names_another_sequence(scans[0], channel):
+            hint = STROKE_HINT if task.name == "tissue" else "Give that sequence."
+            raise InputError(f"{scans[0]} is named as another sequence, but this model reads {channel}. {hint}")
+        return scans
+
+    def label(self, task: Task) -> Source | dict[str, Source]:
+        """A mask for each class if the case has such, or else its one label map."""
+        if any(role.startswith(f"{LABEL}:") for role in self.files):
+            return {name: self._one(f"{LABEL}:{name}", f"*_{name}.nii.gz") for name in task.classes}
+        return self._one(LABEL, "*_seg.nii.gz")
+
+    def _one(self, role: str, pattern: str) -> Source:
+        sources, what = self.files.get(role, ()), role.replace(":", " of ")
+        listed = "; ".join(map(str, sources or self.files.get(UNFIT, ())))
+        if len(sources) == 1:
+            return sources[0]
+        if any(not isinstance(each, Path) for each in sources) or (UNFIT in self.files and not sources):
+            raise InputError(
+                f"{self.name} has {'several series that fit' if sources else 'no MR series that fits'} as its {what}: "
+                f"{listed}. Choose with --series NUMBER or, for training, with a pattern under `channels`."
+            )
+        if not sources:
+            raise InputError(f"{self.name} has no {what}: nothing like {pattern} goes with {any_file(self)}. Add it.")
+        raise InputError(f"{self.name} has several files as its {what}: {listed}. Keep one.")
+
+
+def case_name(source: Source) -> str:
+    """The subject in a file's name or, for a name like `t1.nii.gz`, that of its folder."""
+    path = path_of(source)
+    return subject_in(path) or (folder_name(path.parent) if path.suffix else path.name)
+
+
+def named_apart(cases: Sequence[Case]) -> list[Case]:
+    """Name cases that share a name after the part of their paths that differs."""
+    alike = defaultdict(list)
+    for case in cases:
+        alike[case.name.casefold()].append(any_file(case).parent)
+    shared = {name: os.path.commonpath(folders) for name, folders in alike.items() if len(folders) > 1}
+    renamed, seen = [], Counter[str]()
+    for case in cases:
+        name = case.name
+        if name.casefold() in shared:
+            apart = naming_parts(any_file(case).parent.relative_to(shared[name.casefold()]))
+            name = "_".join(dict.fromkeys([*apart, name]))
+        while seen[name.casefold()]:
+            seen[name.casefold()] += 1
+            name = f"{name}_{seen[name.casefold()]}"
+        seen[name.casefold()] += 1
+        renamed.append(replace(case, name=name))
+    return renamed
+
+
+def naming_parts(folder: Path) -> tuple[str, ...]:
+    """A path without the folders, such as `images`, that only sort files by kind."""
+    return tuple(part for part in folder.parts if part.lower() not in SORTING_FOLDERS)
+
+
+def folder_name(folder: Path) -> str:
+    """The nearest folder that names a case. A session's goes with its subject's."""
+    *_, outer, name = "", "", *naming_parts(Path(os.path.abspath(folder)))[1:]
+    return f"{outer}_{name}" if name.startswith("ses-") else name or "scan"
+
+
+def any_file(case: Case) -> Path:
+    _, sources = min(case.files.items(), key=lambda item: (item[0].startswith(LABEL), item[0]))
+    return Path(os.path.abspath(path_of(sources[0])))

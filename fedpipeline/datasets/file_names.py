@@ -1,0 +1,119 @@
+"""What a file's name says: its role in a case, and the subject that it belongs to."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+from fedpipeline.errors import InputError
+from fedpipeline.io.volume import without_suffix
+from fedpipeline.tasks import Task
+
+LABEL = "label"  # the role of a map of all classes; that of one class's mask is "label:<class>"
+LABEL_WORDS = "d?seg|segmentation|labels?|mask|msk|truth|gt|lesion|ot"
+LABEL_FOLDERS = {"labels", "labelstr", "labelsts", "masks", "mergedlabels"}
+SORTING_FOLDERS = LABEL_FOLDERS | {"images", "imagestr", "imagests", "scans", "anat", "dwi", "perf", "dicom"}
+STRIPPED_WORDS = "brain|stripped|ss"
+T1_WORDS = "t1w?|image|img|scan|mri|mprage|brain|stripped"
+NOT_T1_WORDS = (
+    "t1c|t2w?|flair|pdw?|dwi|adc|tmax|ttp|cbf|cbv|bold|ct|brain_?mask|probseg|defacemask|t2starw?|t[12]map|swi|angio"
+    "|sbref|epi|asl|m0scan|phasediff|fieldmap|magnitude[12]"
+)
+SPES_WRAPPING = re.compile(r"^VSD\.\w+\.XX\.O\.(?:MR_)?(\w+).*")  # the numbers differ within a case
+SEPARATORS = "-_. "
+
+
+def stem(path: Path) -> str:
+    return SPES_WRAPPING.sub(r"\1", without_suffix(path.name))
+
+
+def before(words: str, text: str) -> str | None:
+    """What is left of `text` without the `words` that end it, or None if none does."""
+    match = re.search(rf"(?:(?:^|[{SEPARATORS}])(?:{words}))+$", text, re.IGNORECASE)
+    return text[: match.start()] if match else None
+
+
+def subject_in(path: Path) -> str:
+    """The subject that the name of a T1 or a label gives. It is "" for a name like `t1.nii.gz`."""
+    text = stem(path)
+    for words in (LABEL_WORDS, T1_WORDS):
+        text = text if (rest := before(words, text)) is None else rest
+    return text
+
+
+def names_another_sequence(path: Path, channel: str) -> bool:
+    """Whether the name ends in a known sequence other than `channel`, as `01_T2w_brain.nii.gz` does for a T1."""
+    text = before(STRIPPED_WORDS, stem(path)) or stem(path)
+    return before(NOT_T1_WORDS, text) is not None and before(_word(channel), text) is None
+
+
+def person_in(case: str) -> str:
+    """A case's name without its session, visit or run."""
+    return re.sub(r"[-_](ses|session|visit|run|acq)([-_]\w|\d).*", "", case, flags=re.IGNORECASE)
+
+
+class Naming:
+    """Reads the names of `files`, relative to their site.
+
+    A pattern that fits none of them is an error if `strict`, and otherwise gives way to the usual names.
+    """
+
+    def __init__(self, task: Task, files: Sequence[Path], *, strict: bool = False) -> None:
+        labels = (
+            {f"{LABEL}:{k}": v for k, v in task.label.items()}
+            if isinstance(task.label, Mapping)
+            else {LABEL: task.label}
+        )
+        patterns = {role: _compiled(pattern) for role, pattern in {**labels, **task.channels}.items() if pattern}
+        self.task = task
+        self.patterns = {role: p for role, p in patterns.items() if any(p.search(f.as_posix()) for f in files)}
+        if strict and (unused := [role for role in patterns if role not in self.patterns]):
+            pattern = {**labels, **task.channels}[unused[0]]
+            raise InputError(f"no image matches {pattern}, the pattern for {unused[0]}. Check it, and its suffix.")
+
+    def read(self, path: Path) -> tuple[str, str] | None:
+        """The role and the subject, or None for a file that the task has no use for."""
+        if stem(path).endswith("_probseg"):  # a loose pattern must not take `segment`'s output for a scan
+            return None
+        for role, pattern in self.patterns.items():
+            if match := pattern.search(path.as_posix()):
+                subject = match[1] if pattern.groups and not SPES_WRAPPING.match(path.name) else ""
+                return role, without_suffix(subject).strip(SEPARATORS)
+        named = self._as_label(path) or self._as_channel(path)
+        taken = {role.partition(":")[0] for role in self.patterns}
+        return named if named and named[0].partition(":")[0] not in taken else None
+
+    def _as_label(self, path: Path) -> tuple[str, str] | None:
+        text, folders = stem(path), {folder.lower() for folder in path.parent.parts}
+        if before("brain[-_]?mask", text) is not None:
+            return None
+        for name in self.task.classes if self.task.name == "stroke" else ():
+            rest = before(_word(name), subject_in(path))
+            if f"{name}label".lower() in folders or (rest is not None and len(self.task.classes) > 1):
+                return f"{LABEL}:{name}", rest or ""
+        if before(LABEL_WORDS, text) is not None or LABEL_FOLDERS & folders:
+            return LABEL, subject_in(path)
+        return None
+
+    def _as_channel(self, path: Path) -> tuple[str, str] | None:
+        if self.task.name == "tissue":
+            [channel] = self.task.channels
+            return None if names_another_sequence(path, channel) else (channel, subject_in(path))
+        for name in sorted(self.task.channels, key=len, reverse=True):  # z_adc before adc
+            for text in (stem(path), before(STRIPPED_WORDS, stem(path)) or ""):
+                if (rest := before(_word(name), text)) is not None:
+                    return name, rest
+        return None
+
+
+def _word(name: str) -> str:
+    return re.escape(name).replace("_", f"[{SEPARATORS}]?")
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """A glob that may match at any depth. The first `*` of its file name stands for the subject."""
+    *folders, name = (
+        re.escape(part).replace(r"\?", "[^/]") for part in PurePosixPath(pattern.replace("\\", "/")).parts
+    )
+    parents = "".join("(?:.*/)?" if f == r"\*\*" else f.replace(r"\*", "[^/]*") + "/" for f in folders)
+    name = name.replace(r"\*", "([^/]*)", 1).replace(r"\*", "[^/]*")
+    return re.compile(f"(?:^|/){parents}{name}$", re.IGNORECASE)

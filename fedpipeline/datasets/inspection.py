@@ -1,0 +1,161 @@
+"""Reading all of some sites' cases, and listing all that is wrong with them. Training starts with this."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+from nibabel import orientations
+
+from fedpipeline.datasets.cohort import Cohort, Record, load_record, scans_of
+from fedpipeline.datasets.subjects import Subject
+from fedpipeline.errors import InputError
+from fedpipeline.io.labels import read_label
+from fedpipeline.io.volume import read_volume
+from fedpipeline.machine import usable_threads
+from fedpipeline.parallel import side_by_side
+from fedpipeline.preprocessing.conform import Geometry, conform
+from fedpipeline.preprocessing.scan_checks import brain_ml, size_doubt, t1_doubt
+from fedpipeline.tasks import Task, title
+
+
+@dataclass
+class CheckedCase:
+    """`use` is "train", "validate" or "skipped". What could not be read is left empty."""
+
+    site: str
+    name: str
+    use: str
+    shape: tuple[int, ...] = ()
+    spacing_mm: tuple[float, ...] = ()
+    axes: str = ""
+    skull: bool = False
+    brain_ml: float | None = None
+    label_values: list[int] = field(default_factory=list)
+    volumes_ml: dict[str, float] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Check:
+    """Each of the `problems` names a file, the cause and the fix. `notes` do not stop training."""
+
+    task: str
+    channels: list[str]
+    classes: list[str]
+    cases: list[CheckedCase]
+    problems: list[str]
+    notes: list[str]
+
+
+def inspect(
+    cohorts: Mapping[str, Cohort],
+    task: Task,
+    *,
+    everything: bool = False,
+    all_classes: bool = True,
+    threads: int | None = None,
+) -> tuple[Check, list[Subject]]:
+    """Check the labelled cases or, with `everything`, also list label values and read the scans that have no label.
+
+    `all_classes` requires that each class is trained on, which one site of several need not do.
+    The subjects need not be read again while the caller holds them.
+    """
+    listed = [
+        (CheckedCase(site, record["name"], use), record)
+        for site, cohort in cohorts.items()
+        for use, records in (("train", cohort.train), ("validate", cohort.validate), ("skipped", cohort.unlabelled))
+        for record in records
+        if everything or use != "skipped"
+    ]
+
+    def read(entry: tuple[CheckedCase, Record]) -> Subject | None:
+        try:
+            return _read(*entry, task, list_values=everything)
+        except InputError as error:
+            entry[0].problems += str(error).splitlines()
+            return None
+
+    cases, notes = [case for case, _ in listed], []
+    with side_by_side(read, listed, usable_threads(threads)) as subjects:
+        loaded = [(case, subject) for case, subject in zip(cases, subjects, strict=True) if subject]
+    for site, cohort in cohorts.items():
+        if cohort.skipped:
+            notes.append(f"{site}: skipping the cases that lack a scan or a label: {', '.join(cohort.skipped)}.")
+        if cohort.train and not cohort.validate:
+            notes.append(f"{site} trains, but has no subject for validation.")
+    if task.name == "tissue":
+        notes += _judge_sizes(loaded)
+    notes += _judge_copies(loaded)
+    problems = [problem for case in cases for problem in case.problems]
+    problems += [cohort.problem for cohort in cohorts.values() if cohort.problem]
+    if all_classes and not problems:
+        problems = [
+            f"No training label marks any {title(name)}. Check the `classes`, and the sites' `labels`."
+            for name in task.classes
+            if not any(case.volumes_ml[name] for case in cases if case.use == "train")
+        ]
+    check = Check(task.name, list(task.channels), list(task.classes), cases, problems, notes)
+    return check, [subject for _, subject in loaded]
+
+
+def require_sound(
+    cohorts: Mapping[str, Cohort], task: Task, *, all_classes: bool = True, threads: int | None = None
+) -> tuple[list[str], list[Subject]]:
+    """The notes and the subjects, or one error that lists every problem."""
+    check, subjects = inspect(cohorts, task, all_classes=all_classes, threads=threads)
+    if check.problems:
+        raise InputError("\n".join(check.problems))
+    return check.notes, subjects
+
+
+def _read(case: CheckedCase, record: Record, task: Task, *, list_values: bool) -> Subject | None:
+    if "label" not in record and "problem" not in record:
+        image, geometry = conform(scans := [read_volume(source) for source in scans_of(record, task)], task)
+        _describe(case, image, geometry)
+        if task.name == "tissue" and (doubt := t1_doubt(image, geometry)):
+            raise InputError(f"{scans[0]}: {doubt}")
+        return None
+    if list_values and (label := record.get("label")):
+        with suppress(InputError):  # loading the subject names it
+            maps = [read_label(path).voxels for path in (label.values() if isinstance(label, Mapping) else [label])]
+            case.label_values = sorted({value for each in maps for value in np.unique(each[each > 0]).tolist()})
+    subject = load_record(record, task)
+    _describe(case, subject.image, subject.geometry)
+    case.volumes_ml = subject.volumes_ml
+    return subject
+
+
+def _describe(case: CheckedCase, image: np.ndarray, geometry: Geometry) -> None:
+    order = geometry.orientation[:, 0].astype(int)
+    case.shape, case.spacing_mm = (tuple(np.take(v, order).tolist()) for v in (geometry.ras_shape, geometry.spacing))
+    case.axes = "".join(orientations.ornt2axcodes(geometry.orientation))
+    case.skull, case.brain_ml = geometry.extracted, brain_ml(image, geometry)
+
+
+def _judge_sizes(loaded: Sequence[tuple[CheckedCase, Subject]]) -> Iterator[str]:
+    """An odd size among usual ones is a wrong header. Where all are odd, they may be infants' or parts of brains."""
+    odd = [(case, subject, doubt) for case, subject in loaded if (doubt := size_doubt(case.brain_ml or 0))]
+    if odd and len(odd) == len(loaded):
+        yield "No brain here has a child's or an adult's size. If it should, check the voxel size in the headers."
+        return
+    for case, subject, doubt in odd:
+        case.problems.append(f"{subject.files.scans[0]}: {doubt}")
+
+
+def _judge_copies(loaded: Sequence[tuple[CheckedCase, Subject]]) -> Iterator[str]:
+    """Conformed copies are equal, whatever their format, axis order and scale."""
+    seen: dict[tuple[int, ...], list[tuple[str, object, np.ndarray]]] = defaultdict(list)
+    for case, subject in sorted(loaded, key=lambda pair: pair[0].use):
+        sample = subject.image.ravel()[np.random.default_rng(0).integers(np.prod(subject.shape), size=512)]
+        ours = subject.files.scans[0]
+        for use, theirs, other in seen[subject.shape]:
+            if np.allclose(sample, other, atol=2e-3):
+                if use == case.use:
+                    yield f"{ours} is the same scan as {theirs}."
+                else:
+                    case.problems.append(f"{ours} is for validation, but is the same scan as {theirs}. Remove one.")
+                break
+        else:
+            seen[subject.shape].append((case.use, ours, sample))

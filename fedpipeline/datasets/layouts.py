@@ -1,0 +1,92 @@
+"""What the conventions of BIDS, the Decathlon and nnU-Net add to the names of files."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from fedpipeline.datasets.file_names import LABEL, stem
+from fedpipeline.errors import InputError
+from fedpipeline.tasks import Task, meant
+
+Named = dict[Path, tuple[str, str]]  # each file's role and subject
+NUMBERED = re.compile(r"(.+)_(00\d\d)")
+OF_A_SCAN = ("sub", "ses", "acq", "ce", "rec", "run")  # BIDS entities; others describe what was derived from it
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a `dataset.json` says: the name of each channel's number, and the label values of each name."""
+
+    channels: Mapping[int, str] = field(default_factory=dict)
+    labels: Mapping[str, list[int]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        inner = folder.name.lower() in ("imagestr", "imagests", "labelstr", "labelsts")
+        if not (path := (folder.parent if inner else folder) / "dataset.json").is_file():
+            return cls()
+        try:
+            content = json.loads(path.read_bytes())
+            # Another tool's dataset.json may use these keys for other things.
+            content = {k: v for k, v in content.items() if isinstance(v, dict)} if isinstance(content, dict) else {}
+            channels = content.get("channel_names") or content.get("modality") or {}
+            # The Decathlon maps values to names, and nnU-Net names to values.
+            pairs = [(v, k) if k.isdigit() else (k, v) for k, v in content.get("labels", {}).items()]
+            labels = {str(name): list(map(int, value if isinstance(value, list) else [value])) for name, value in pairs}
+            return cls({int(number): str(name) for number, name in channels.items()}, labels)
+        except (ValueError, AttributeError, TypeError, RecursionError) as error:
+            raise InputError(f"{path} is not a Decathlon or nnU-Net description ({error}). Correct it.") from error
+
+    def values(self, task: Task) -> dict[str, list[int]] | None:
+        """Each class's label values, if every class is named."""
+        values = {known: each for name, each in self.labels.items() if (known := meant(name, task.usual_labels))}
+        usable = all(0 <= value < 2**16 for each in values.values() for value in each)
+        return values if usable and set(task.classes) <= set(values) else None
+
+
+def with_numbered_channels(files: Iterable[Path], named: Named, description: Description, task: Task) -> Named:
+    """nnU-Net's `imagesTr/01_0000.nii.gz` is channel 0 of subject 01."""
+    matches = {path: NUMBERED.fullmatch(stem(path)) for path in files if _in_images(path, description)}
+    labelled = {subject for role, subject in named.values() if role.startswith(LABEL)}
+    firsts = {match[1] for match in matches.values() if match and int(match[2]) == 0}
+    if not all(match and match[1] in firsts and match[0] not in labelled for match in matches.values()):
+        return named
+    roles = {number: meant(name, task.channels) for number, name in description.channels.items()}
+    if not any(roles.values()) and (not roles or len(roles) == len(task.channels) == 1):
+        roles = dict(enumerate(task.channels))
+    numbered = {path: (role, m[1]) for path, m in matches.items() if m and (role := roles.get(int(m[2])))}
+    return {path: reading for path, reading in named.items() if path not in matches} | numbered
+
+
+def with_bids_entities(named: Named) -> Named:
+    """Drop what was derived from a scan that is there itself, and give each label to the one scan that it fits."""
+    entities = {path: _entities(subject) for path, (_, subject) in named.items() if subject.startswith("sub-")}
+    is_label = {path: named[path][0].startswith(LABEL) for path in entities}
+    raw = {(each["sub"], named[path][0]) for path, each in entities.items() if "derivatives" not in path.parts}
+    kept = {
+        path: reading
+        for path, reading in named.items()
+        if is_label.get(path, True) or "derivatives" not in path.parts or (entities[path]["sub"], reading[0]) not in raw
+    }
+    scans: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
+    for path in kept.keys() & entities.keys():
+        if not is_label[path]:
+            scans[entities[path]["sub"]][kept[path][1]] = entities[path]
+    for path in (path for path in entities if is_label[path]):
+        own, (role, subject) = entities[path], kept[path]
+        fitting = [name for name, theirs in scans[own["sub"]].items() if own.items() <= theirs.items()]
+        kept[path] = role, fitting[0] if len(fitting) == 1 else subject
+    return kept
+
+
+def _in_images(path: Path, description: Description) -> bool:
+    return path.parent.name.lower() in ("imagestr", "imagests") or (bool(description.channels) and not path.parent.name)
+
+
+def _entities(subject: str) -> dict[str, str]:
+    pairs = (part.partition("-") for part in subject.split("_"))
+    return {key: value for key, _, value in pairs if key in OF_A_SCAN}

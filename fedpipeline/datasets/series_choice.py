@@ -1,0 +1,137 @@
+"""Choosing, in each DICOM study, the series that a task reads, and the folder that names the case."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from fedpipeline.datasets.file_names import SORTING_FOLDERS
+from fedpipeline.io.dicom_series import Series
+from fedpipeline.tasks import Task
+
+UNFIT = "unfit"  # the role of all series of a study that lacks one for a channel
+FEWEST_SLICES = 6
+SURVEY = r"locali[sz]er|scout|survey|\bloc\b|3 ?plane|calib"
+CONTRAST = r"\+ ?c\b|\b(post|gd|gad\w*|km|ce|contrast)\b"
+NOT_MAGNITUDE = {"PHASE", "REAL", "IMAGINARY", "P", "R", "I"}  # enhanced DICOM's words, and older files' letters
+# What a description says, the first that fits. A derived map comes before the scan that it is named after.
+SEQUENCES = {
+    "tmax": r"\bt ?max",
+    "ttp": r"\bttp\b|time to peak",
+    "other": r"cbf|cbv|\b(mtt|fa(?! \d)|eadc|exp|swi|tof|asl|phase)\b|angio|bold|fmri|perf|field ?map",
+    "adc": r"\bd?adc|apparent",
+    "dwi": r"dwi|diff|trace|\bdti|b ?1000",
+    "t1": r"t1|mp2? ?rage|spgr|bravo|\btf[el]",
+    "flair": r"flair|dark fluid",
+    "t2": r"t2|\bpd\b|stir",
+}
+
+
+@dataclass
+class Study:
+    """A visit's series. `home` is its folder, and `name` its case's name where the folder's would not do."""
+
+    home: Path
+    name: str | None = None
+    series: list[Series] = field(default_factory=list)
+
+    def by_role(self, task: Task, wanted: str | None = None) -> dict[str, list[Series]]:
+        """The series that fit each channel best. `wanted` lists numbers or parts of descriptions, between commas."""
+        scans = [each for each in self.series if each.modality == "MR"]
+        chosen = (
+            [each for each in scans if any(_is(each, word.strip()) for word in wanted.split(","))] if wanted else []
+        )
+        usable = [each for each in scans if len(each.frames) >= FEWEST_SLICES and not re.search(SURVEY, _text(each))]
+        roles = {}
+        for channel, pattern in task.channels.items():
+            fitting = _fitting(usable, channel, pattern, task)
+            if len(task.channels) > 1:
+                fitting = _fitting(chosen, channel, pattern, task) or fitting
+            elif wanted:
+                fitting = chosen
+            # Anonymising often blanks the description. Beside a scan with contrast, such a series needs a choice.
+            elif unnamed := [each for each in usable if _sequence(each, task) is None]:
+                if fitting and not pattern and all(map(_has_contrast, fitting)):
+                    return {channel: fitting + unnamed}
+                fitting = fitting or unnamed
+            if fitting:
+                roles[channel] = _best(fitting)
+        return roles if len(roles) == len(task.channels) else roles | {UNFIT: self.series}
+
+
+def studies_in(root: Path, series: Sequence[Series], subjects: Collection[str]) -> list[Study]:
+    """Each study with its folder, relative to `root`.
+
+    That is one that a label names among `subjects`, or else the highest that holds no other study.
+    Headers never name a case, so that no patient's name reaches a file's name.
+    """
+    grouped = defaultdict(list)
+    for each in series:
+        grouped[each.study].append(each)
+    chains, patients = {}, defaultdict(set)
+    for key, members in grouped.items():
+        common = Path(os.path.commonpath({path.parent for each in members for path in each.paths})).relative_to(root)
+        chains[key] = [folder for folder in (*common.parents[::-1], common) if folder.name]
+        for folder in chains[key]:
+            patients[folder].add(key[0])
+    held, known = Counter(folder for chain in chains.values() for folder in chain), len({key[0] for key in chains}) > 1
+    studies: dict[tuple[Path, str], Study] = {}
+    for key, chain in sorted(chains.items()):
+        named = [folder for folder in chain if folder.name.lower() not in SORTING_FOLDERS]
+        own = [folder for folder in named if held[folder] == 1]
+        labelled = [folder for folder in own if folder.name in subjects]
+        home = next(iter(labelled + own + chain[-1:]), Path())
+        # A patient's folder with a folder for each visit. The name keeps the visits on one side of a split.
+        person = next((folder for folder in named if held[folder] > 1 and len(patients[folder]) == 1), None)
+        name = (
+            f"{person.name}_ses-{home.name.removeprefix('ses-')}" if known and person and own and not labelled else None
+        )
+        studies.setdefault((home, key[0]), Study(home, name)).series.extend(grouped[key])
+    sharing, seen = Counter(home for home, _ in studies), Counter[Path]()
+    for (home, _), study in studies.items():
+        if sharing[home] > 1:  # patients in one folder are never one case
+            seen[home] += 1
+            study.name = f"{(root / home).resolve().name}-{seen[home]}"
+            study.home = home / study.name
+    return list(studies.values())
+
+
+def _is(series: Series, word: str) -> bool:
+    return series.number == word if word.isdigit() else word.lower() in series.description.lower()
+
+
+def _fitting(series: Sequence[Series], channel: str, pattern: str | None, task: Task) -> list[Series]:
+    matching = [each for each in series if pattern and fnmatchcase(each.description.lower(), pattern.lower())]
+    return matching or [each for each in series if _sequence(each, task) == channel.lower()]
+
+
+def _best(fitting: Sequence[Series]) -> list[Series]:
+    """A magnitude image wins, then the strongest diffusion weighting, no contrast agent, and last being acquired."""
+
+    def rank(series: Series) -> tuple[bool, float, bool]:
+        return NOT_MAGNITUDE.isdisjoint(series.kinds), series.b_value, not _has_contrast(series)
+
+    highest = max(map(rank, fitting))
+    best = [each for each in fitting if rank(each) == highest]
+    acquired = [each for each in best if "ORIGINAL" in each.kinds]
+    most = max(len(each.frames) for each in best)
+    return acquired if any(len(each.frames) >= most / 2 for each in acquired) else best
+
+
+def _has_contrast(series: Series) -> bool:
+    return bool(re.search(CONTRAST, _text(series)))
+
+
+def _text(series: Series) -> str:
+    kinds = [kind for kind in series.kinds if kind in ("ADC", "LOCALIZER", "DIFFUSION", "PHASE")]
+    words = " ".join([series.description, *kinds, *["phase"] * ("P" in series.kinds)])
+    return re.sub(r"[^a-z0-9+]+", " ", words.lower())
+
+
+def _sequence(series: Series, task: Task) -> str | None:
+    own = {name.lower(): rf"\b{name.lower().replace('_', ' ?')}\b" for name in task.channels}
+    words = {name: word for name, word in own.items() if name not in SEQUENCES} | SEQUENCES
+    return next((name for name, word in words.items() if re.search(word, _text(series))), None)

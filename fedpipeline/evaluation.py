@@ -1,0 +1,114 @@
+"""`evaluate`: score masks against the truth."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from nibabel.filebasedimages import FileBasedImage
+
+from fedpipeline.datasets.cases import Case, case_name
+from fedpipeline.datasets.file_names import LABEL
+from fedpipeline.datasets.grouping import find_cases
+from fedpipeline.datasets.listing import Listing
+from fedpipeline.errors import InputError, UsageError
+from fedpipeline.io.labels import classes_of, laid_on, read_class_maps, read_label
+from fedpipeline.io.volume import files_of
+from fedpipeline.reporting.metrics import all_scores, mean_scores
+from fedpipeline.storage import AnyPath
+from fedpipeline.tasks import TISSUE, TISSUES, Task, title
+
+ClassScores = dict[str, dict[str, float]]
+Masks = Path | FileBasedImage
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Scores by case, class and metric; their mean over cases; and what could not be scored."""
+
+    cases: dict[str, ClassScores]
+    mean: ClassScores
+    failed: dict[str, str]
+    not_predicted: list[str]
+
+
+def evaluate(
+    predictions: AnyPath | FileBasedImage, truth: AnyPath | FileBasedImage, *, classes: Sequence[str] | None = None
+) -> Evaluation:
+    """Score a mask against a label, or a folder of masks against the labels of the same names.
+
+    Args:
+        predictions: a mask, as a file or a nibabel image, or a folder of masks.
+        truth: likewise, or a site's folder.
+        classes: the names of the values 1, 2 and so on. By default they are those that `segment` noted in the masks.
+    """
+    ours, theirs = (each if isinstance(each, FileBasedImage) else Path(each) for each in (predictions, truth))
+    predicted = _masks(ours, TISSUE)
+    task = Task(name="stroke", classes=classes, channels={}) if classes else _task_of(predicted, theirs)
+    true = _masks(theirs, task)
+    # A lone mask meets a lone label whatever their names, unless `segment` named it and the truth is a folder.
+    named = _is_folder(theirs) and isinstance(ours, Path) and ours.name.endswith("_dseg.nii.gz")
+    if not _is_folder(ours) and len(true) == 1 and not named:
+        true = {name: next(iter(true.values())) for name in predicted}
+    cases, failed = {}, {}
+    for name, case in predicted.items():
+        try:
+            if name not in true:
+                raise InputError(f"The truth holds no label for {name}. Masks and labels are paired by name.")
+            if _is_folder(ours) and ours != theirs and _files(case) == _files(true[name]):
+                raise InputError(f"the only label for {name} in {truth} is the mask itself. Give the true labels.")
+            cases[name] = _score(case, true[name], task)
+        except InputError as error:
+            failed[name] = str(error)
+    mean = {name: mean_scores([each[name] for each in cases.values()]) for name in map(title, task.classes) if cases}
+    return Evaluation(cases, mean, failed, sorted(true.keys() - predicted.keys()))
+
+
+def _is_folder(masks: Masks) -> bool:
+    return isinstance(masks, Path) and masks.is_dir()
+
+
+def _files(case: Case) -> list[Path]:
+    return [path.resolve() for source in case.files.get(LABEL, ()) for path in files_of(source)]
+
+
+def _masks(given: Masks, task: Task) -> dict[str, Case]:
+    if isinstance(given, FileBasedImage) or given.is_file():
+        return {case_name(given): Case(case_name(given), {LABEL: [given]})}
+    if not given.exists():
+        raise UsageError(f"{given}: no such file or folder. Check the path.")
+    listing = Listing.of(given)
+    masks = [case for case in find_cases(given, task, listing) if case.labelled]
+    # Where no file is named as a label, as in nnU-Net's output, every image is a mask.
+    cases = [] if masks else find_cases(given, TISSUE, replace(listing, series=[]))
+    masks = masks or [Case(case.name, {LABEL: case.files["t1"]}, case.values) for case in cases if "t1" in case.files]
+    if not masks:
+        raise UsageError(f"{given} holds no mask. Give a folder of images, such as .nii.gz.")
+    return {case.name: case for case in masks}
+
+
+def _task_of(predicted: Mapping[str, Case], truth: Masks) -> Task:
+    """What the masks' headers say. Other tools' masks are tissue if a 3 occurs, and else just numbered."""
+    highest = 1
+    for case in [*predicted.values(), *_masks(truth, TISSUE).values()]:
+        try:
+            mask = read_label(case.files[LABEL][0])
+        except InputError:
+            continue  # scoring names it
+        if noted := classes_of(mask):
+            return replace(TISSUE, classes=noted.classes) if noted.name == "tissue" else noted
+        if (value := int(np.max(mask.voxels))) != 255 and (highest := max(highest, value)) >= max(TISSUES.values()):
+            return TISSUE
+    return Task(name="stroke", classes=[f"label_{value + 1}" for value in range(highest)], channels={})
+
+
+def _score(predicted: Case, true: Case, task: Task) -> ClassScores:
+    ours, theirs = (
+        read_class_maps(c.label(task), task.classes, c.values or task.usual_labels) for c in (predicted, true)
+    )
+    grid = ours[0]
+    prediction, truth = laid_on(ours, grid), laid_on(theirs, grid)
+    return {
+        title(name): all_scores(prediction == channel, truth == channel, grid.spacing.tolist(), grid.voxel_ml)
+        for channel, name in enumerate(task.classes, 1)
+    }

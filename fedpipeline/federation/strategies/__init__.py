@@ -1,0 +1,1 @@
+"""What to ask of each site, and how to combine the replies. Strategies do no I/O."""

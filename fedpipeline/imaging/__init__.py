@@ -1,1 +1,0 @@
-"""Find, read, conform, slice, restore and write volumes, without torch or MONAI."""

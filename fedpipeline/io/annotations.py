@@ -1,0 +1,61 @@
+"""Labels that were saved in MONAI Label: where they lie, whose they are, and what their values mean."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fedpipeline.errors import InputError
+from fedpipeline.io.volume import Volume, without_suffix
+from fedpipeline.tasks import meant
+
+WORKSPACE = ".monailabel"  # in a site's folder; `fedpipeline label` serves copies of the scans from its `studies`
+RECORDS = "datastore_v2.json"
+FINAL, DRAFT = ("labels", "final"), ("labels", "original")
+
+
+def tag_of(path: Path) -> tuple[str, ...] | None:
+    """`FINAL` for a label that a person submitted, `DRAFT` for a model's, and None for any other file."""
+    return tag if (tag := path.parent.parts[-2:]) in (FINAL, DRAFT) else None
+
+
+def identifier(path: Path) -> str:
+    """MONAI Label's name for the scan that this file is, or labels."""
+    return without_suffix(path.name).removesuffix(".seg")
+
+
+def named_values(label: Volume, known: Iterable[str]) -> dict[str, list[int]] | None:
+    """The values of each `known` class, if the label's segments have names. Slicer numbers them in any order."""
+    segments = label.segments or _recorded(label)
+    if not segments:
+        return None
+    values: dict[str, list[int]] = {}
+    known = [*dict.fromkeys(known), "background"]
+    for value, name in segments.items():
+        if found := meant(name, known):
+            values.setdefault(found, []).append(value)
+        elif (label.voxels == value).any():
+            if not any(meant(each, known) for each in segments.values()) and label.segments:
+                return None  # Slicer's own names, such as Segment_1, say nothing
+            raise InputError(
+                f"{label.path} has a segment '{name}', which is none of {known[:-1]}. Rename or remove it."
+            )
+    return values
+
+
+def _recorded(label: Volume) -> Mapping[int, str]:
+    path = label.path.resolve()
+    if tag_of(path) != FINAL or not (records := path.parents[2] / RECORDS).is_file():
+        return {}
+    try:
+        entry = json.loads(records.read_bytes())["objects"].get(identifier(path), {})
+        segments: Sequence[Mapping[str, str]] = (
+            entry.get("labels", {}).get("final", {}).get("info", {}).get("label_info")
+        )
+        names = {int(each["idx"]): str(each["name"]) for each in segments or ()}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{records} is damaged, so the classes of {label.path} are unknown. Restore it.") from error
+    # Slicer counts a skipped segment, such as a scribble, in `idx`, but not in the values that it exports.
+    ranked = {rank: names[index] for rank, index in enumerate(sorted(names.keys() - {0}), 1)}
+    return ranked if np.max(label.voxels) <= len(ranked) else names

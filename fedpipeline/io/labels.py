@@ -1,0 +1,107 @@
+"""Reading a label map, and laying it on the grid of the image that it belongs to."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import reduce
+from itertools import product
+
+import numpy as np
+from nibabel import Nifti1Header, affines, orientations
+
+from fedpipeline.errors import InputError
+from fedpipeline.io.annotations import named_values
+from fedpipeline.io.volume import Source, Volume, read_volume
+from fedpipeline.tasks import Task
+
+LabelFiles = Source | Mapping[str, Source]  # one map of all classes, or a mask for each
+GRID_TOLERANCE = 0.1  # voxels; headers of one case differ by rounding
+
+
+def read_class_maps(files: LabelFiles, classes: Sequence[str], values: Mapping[str, Sequence[int]]) -> list[Volume]:
+    """Each file's map, counting `classes` from 1. Other names in `values` are background.
+
+    Where a label names its segments, the names count instead of `values`.
+    """
+    if isinstance(files, Mapping):
+        return [renumbered(read_label(files[name]), {n: (1, 255)}) for n, name in enumerate(classes, 1)]
+    label = read_label(files)
+    sources: dict[int, list[int]] = {}
+    for name, each in (named_values(label, [*classes, *values]) or values).items():
+        sources.setdefault(classes.index(name) + 1 if name in classes else 0, []).extend(each)
+    return [renumbered(label, sources)]
+
+
+def laid_on(maps: Sequence[Volume], reference: Volume) -> np.ndarray:
+    """One map on the grid of `reference`. The later class wins an overlap, which takes the core out of the penumbra."""
+    return reduce(np.maximum, (_on_either_grid(each, reference) for each in maps))
+
+
+def _on_either_grid(label: Volume, reference: Volume) -> np.ndarray:
+    """A tool that follows a scan's qform draws its label there, whatever the sform says. ITK also drops any shear."""
+    (header := Nifti1Header()).set_qform(reference.affine, strip_shears=True)
+    for affine in (reference.qform, header.get_qform()):
+        if affine is not None:
+            with suppress(InputError):
+                return on_grid_of(label, replace(reference, affine=affine))
+    return on_grid_of(label, reference)
+
+
+def read_label(source: Source) -> Volume:
+    """Read a map of whole numbers from 0 to 65,535. Floats within 0.01 of one count as it."""
+    volume = read_volume(source)
+    voxels, path = volume.voxels, volume.path
+    if voxels.dtype.kind == "f":
+        voxels = np.nan_to_num(voxels, posinf=-1, neginf=-1)
+        if np.abs(voxels - voxels.round()).max() > 0.01:
+            raise InputError(f"{path} holds fractions, so it is not a label map. Resample labels by nearest neighbour.")
+        voxels = voxels.round()
+    if voxels.min() < 0 or voxels.max() > np.iinfo(np.uint16).max:
+        raise InputError(f"{path} holds values from {voxels.min()} to {voxels.max()}, so it is not a label map.")
+    return replace(volume, voxels=voxels.astype(np.uint16))
+
+
+def on_grid_of(label: Volume, reference: Volume) -> np.ndarray:
+    """The label's voxels in the axis order of `reference`, if the two are the same grid."""
+    turn = orientations.io_orientation(np.linalg.inv(reference.affine_mm) @ label.affine_mm)
+    voxels = orientations.apply_orientation(label.voxels, turn)
+    affine = label.affine_mm @ orientations.inv_ornt_aff(turn, label.voxels.shape)
+    corners = np.array(list(product(*[(0, size - 1) for size in voxels.shape])))
+    gap = np.linalg.norm(affines.apply_affine(affine - reference.affine_mm, corners), axis=1).max()
+    if voxels.shape != reference.voxels.shape:
+        cause = f"its shape is {label.voxels.shape}, not {reference.voxels.shape}"
+    elif gap > GRID_TOLERANCE * reference.spacing.min():
+        cause = f"its voxels lie up to {gap:.1f} mm away"
+    else:
+        return voxels
+    raise InputError(f"{label.path} is on another grid than {reference}: {cause}. Export both on one grid.")
+
+
+def note_of(task: Task) -> str:
+    """What a mask's header says of its classes."""
+    return f"{task.name} classes: {','.join(task.classes)}"
+
+
+def classes_of(mask: Volume) -> Task | None:
+    """The task that made a mask, as far as its header says."""
+    match = re.fullmatch(r"(tissue|stroke) classes: ([\w,]+)", mask.note)
+    return Task(name=match[1], classes=match[2].split(","), channels={}) if match else None  # type: ignore[arg-type]
+
+
+def renumbered(label: Volume, sources: Mapping[int, Sequence[int]]) -> Volume:
+    """Give each voxel the key of `sources` that lists its value. Any other value but 0 is an error."""
+    unknown = np.iinfo(np.uint8).max
+    table = np.full(np.iinfo(np.uint16).max + 1, unknown, np.uint8)
+    table[0] = 0
+    for target, values in sources.items():
+        table[list(values)] = target
+    voxels = table[label.voxels]
+    if voxels.max() == unknown:
+        strange = np.unique(label.voxels[voxels == unknown]).tolist()
+        known = sorted({0, *(value for values in sources.values() for value in values)})
+        raise InputError(
+            f"{label.path} holds the unknown label values {strange[:8]}; expected {known}. "
+            "Correct the file, or in a federation file say what they mean under the site's `labels`."
+        )
+    return replace(label, voxels=voxels)

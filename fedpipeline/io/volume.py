@@ -1,0 +1,284 @@
+"""Reading and writing 3-D images. A `Volume` that exists is valid."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+from nibabel.filebasedimages import FileBasedImage, ImageFileError
+from nibabel.spatialimages import HeaderDataError
+
+from fedpipeline.errors import InputError
+from fedpipeline.io.dicom_series import Series
+from fedpipeline.storage import atomically
+
+Source = Path | Series | FileBasedImage
+NIBABEL_SUFFIXES = (".nii.gz", ".nii", ".hdr", ".img", ".mgz")
+ITK_SUFFIXES = (".mha", ".nrrd")
+MAX_VOXELS = 900**3  # a 270 mm cube at 0.3 mm
+MOST_COMPRESSION = 1100  # deflate cannot pack more bytes than this into one
+UNIT_CODES = {1: "meter", 3: "micron"}  # NIfTI's; any other is taken for mm
+MM_PER_UNIT = {"meter": 1000.0, "micron": 0.001}
+NOTE_KEY, STAMP_KEY = "description", "fedpipeline"
+RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+READ_FAILURES = (OSError, EOFError, ValueError, RuntimeError, zlib.error, ImageFileError, HeaderDataError)
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """Voxels of shape (X, Y, Z), and the affine from their indices to RAS in the header's `unit`.
+
+    A NIfTI file may place itself a second way, by its `qform`. Viewers differ in which they follow,
+    so a mask repeats both, with their `codes`.
+    """
+
+    voxels: np.ndarray
+    affine: np.ndarray
+    path: Path
+    unit: str = "mm"
+    note: str = ""  # the header's description: at most 80 characters, and none in .mgz
+    stamp: str = ""  # what `segment` says of a mask's origin; none in .mgz either
+    qform: np.ndarray | None = None
+    codes: tuple[int, int] = (1, 1)  # of the sform and the qform
+    series: Series | None = None
+    segments: Mapping[int, str] = field(default_factory=dict)  # the name of each value, in Slicer's .seg.nrrd
+
+    @property
+    def affine_mm(self) -> np.ndarray:
+        return np.diag([MM_PER_UNIT.get(self.unit, 1.0)] * 3 + [1.0]) @ self.affine
+
+    @property
+    def spacing(self) -> np.ndarray:
+        """Voxel size along each axis, in mm."""
+        return np.linalg.norm(self.affine_mm[:3, :3], axis=0)
+
+    @property
+    def voxel_ml(self) -> float:
+        return float(abs(np.linalg.det(self.affine_mm[:3, :3])) / 1000)
+
+    def __str__(self) -> str:
+        return str(self.series or self.path)
+
+
+def image_suffix(path: Path) -> str:
+    """The image suffix that ends `path`, in lower case, or "" if there is none."""
+    return next((s for s in NIBABEL_SUFFIXES + ITK_SUFFIXES if path.name.lower().endswith(s)), "")
+
+
+def without_suffix(name: str) -> str:
+    """A file's name without its image suffix, if it has one."""
+    return name[: len(name) - len(image_suffix(Path(name)))]
+
+
+def files_of(source: Source) -> list[Path]:
+    """Every file that holds a part of the image."""
+    if isinstance(source, Series):
+        return source.paths
+    if isinstance(source, FileBasedImage):
+        return []
+    if image_suffix(source) in (".hdr", ".img"):
+        return [Path(str(part.filename)) for part in nib.Nifti1Pair.filespec_to_file_map(source).values()]
+    return [source]
+
+
+def path_of(source: Source) -> Path:
+    """The file that stands for an image. One in memory that has none is called `scan`."""
+    if isinstance(source, FileBasedImage):
+        return Path(source.get_filename() or "scan")
+    return source.path if isinstance(source, Series) else source
+
+
+def read_volume(given: Source) -> Volume:
+    """Read one 3-D image, or raise an `InputError` that says what is wrong with it."""
+    source = given if isinstance(given, Series) else path_of(given)
+    try:
+        if isinstance(given, FileBasedImage):
+            volume = _from_nibabel(given, path_of(given), stored=False)
+        else:
+            volume = _read_series(given) if isinstance(given, Series) else _read_file(given)
+    except READ_FAILURES as error:
+        cause = str(error).strip().rpartition("ERROR: ")[2].partition("\n")[0]
+        raise InputError(f"{source} cannot be read ({cause}). It may be cut off: copy or export it again.") from error
+    except MemoryError as error:
+        raise InputError(f"{source} does not fit in this computer's memory. Crop or resample it.") from error
+    if volume.voxels.dtype.kind not in "iuf":
+        raise InputError(f"{source} holds colour or complex values. Export it with one intensity per voxel.")
+    if not _usable(volume.affine):
+        raise InputError(f"{source} has no usable voxel size or orientation in its header. Export it again.")
+    return volume
+
+
+def write_volume(volume: Volume) -> None:
+    """Write the voxels and their geometry to `volume.path`, in the format of its suffix."""
+    suffix = image_suffix(volume.path)
+    if suffix in (".hdr", ".img"):
+        raise InputError(f"{volume.path}: two-file images are read but not written. Use .nii.gz.")
+    with atomically(volume.path) as draft:
+        if suffix in ITK_SUFFIXES:
+            _write_with_itk(volume, draft)
+        elif suffix == ".mgz":
+            nib.MGHImage(volume.voxels, volume.affine_mm).to_filename(draft)
+        else:
+            as_nifti(volume).to_filename(draft)
+
+
+def as_nifti(volume: Volume) -> nib.Nifti1Image:
+    image = nib.Nifti1Image(volume.voxels, volume.affine, dtype=volume.voxels.dtype)
+    image.set_sform(volume.affine, volume.codes[0])
+    image.set_qform(volume.affine if volume.qform is None else volume.qform, volume.codes[1])
+    image.header.set_xyzt_units(volume.unit)
+    image.header["descrip"] = volume.note
+    if volume.stamp:
+        image.header.extensions.append(nib.nifti1.Nifti1Extension("comment", f"{STAMP_KEY} {volume.stamp}".encode()))
+    return image
+
+
+def as_itk(voxels: np.ndarray, affine_mm: np.ndarray) -> Any:
+    import SimpleITK
+
+    affine, image = RAS_TO_LPS @ affine_mm, SimpleITK.GetImageFromArray(voxels.T)
+    spacing = nib.affines.voxel_sizes(affine)
+    image.SetSpacing(spacing.tolist())
+    image.SetOrigin(affine[:3, 3].tolist())
+    image.SetDirection((affine[:3, :3] / spacing).ravel().tolist())
+    return image
+
+
+def _usable(affine: np.ndarray) -> bool:
+    return bool(np.isfinite(affine).all() and np.linalg.det(affine[:3, :3]) != 0)
+
+
+def _spatial_shape(source: Source, shape: tuple[int, ...], *, stored: bool = True) -> tuple[int, ...]:
+    """Judge a header's claim before any memory is set aside for it."""
+    size = " × ".join(map(str, shape))
+    if len(shape) < 3 or min(shape[:3]) < 2 or math.prod(shape[3:]) != 1:
+        raise InputError(f"{source} has shape {size}, but one 3-D volume is needed. Export the whole scan alone.")
+    if math.prod(shape) > MAX_VOXELS:
+        raise InputError(f"{source} claims {size} voxels; the limit is {MAX_VOXELS:,}. Crop or resample it.")
+    if stored and math.prod(shape) > MOST_COMPRESSION * sum(path.stat().st_size for path in files_of(source)):
+        raise EOFError(f"it is too short for {size} voxels")
+    return shape[:3]
+
+
+def _read_file(path: Path) -> Volume:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file. Check the path.")
+    if not image_suffix(path):
+        known = ", ".join(NIBABEL_SUFFIXES + ITK_SUFFIXES)
+        raise InputError(f"{path} is not an image of a known kind. Give DICOM, or one of {known}.")
+    if image_suffix(path) in ITK_SUFFIXES:
+        return _read_with_itk(path)
+    return _from_nibabel(nib.load(path, mmap=False), path)
+
+
+def _from_nibabel(image: Any, path: Path, *, stored: bool = True) -> Volume:
+    if getattr(image, "affine", None) is None:
+        raise InputError(f"{path} has no affine, so its voxel size and orientation are unknown. Give it one.")
+    shape = _spatial_shape(path, tuple(map(int, image.shape)), stored=stored)
+    voxels = np.asarray(image.dataobj).reshape(shape)
+    if not isinstance(image, nib.Nifti1Pair):
+        return Volume(voxels, image.affine, path)
+    header: Any = image.header
+    qform, qform_code = None, 0
+    with suppress(ValueError):  # a quaternion that was rounded past unit length
+        qform, qform_code = header.get_qform(coded=True)
+    affine = image.affine if qform is None or _usable(image.affine) else qform
+    if not (codes := (int(header["sform_code"]) or qform_code, qform_code))[0]:
+        qform = RAS_TO_LPS @ np.diag([*header.get_zooms()[:3], 1])  # ITK's guess, which differs from nibabel's
+    comments = (each.content.rstrip(b"\0").decode(errors="replace") for each in header.extensions if each.code == 6)
+    return Volume(
+        voxels,
+        affine,
+        path,
+        unit=UNIT_CODES.get(int(header["xyzt_units"]) % 8, "mm"),
+        note=header["descrip"].item().decode(errors="replace"),
+        stamp=next((text.partition(" ")[2] for text in comments if text.startswith(f"{STAMP_KEY} ")), ""),
+        qform=qform,
+        codes=codes,
+    )
+
+
+def _itk_reader(path: Path, kind: str) -> Any:
+    import SimpleITK
+
+    SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
+    reader = SimpleITK.ImageFileReader()
+    reader.SetImageIO(f"{kind}ImageIO")
+    reader.SetFileName(str(path))
+    return reader
+
+
+def _read_with_itk(path: Path) -> Volume:
+    import SimpleITK
+
+    reader = _itk_reader(path, "Meta" if image_suffix(path) == ".mha" else "Nrrd")
+    reader.ReadImageInformation()
+    sizes, components = reader.GetSize(), reader.GetNumberOfComponents()
+    if components > 1 and reader.HasMetaDataKey("Segment0_Layer"):
+        raise InputError(f"{path} has segments in several layers, as if they overlap. Export them as one label map.")
+    shape = _spatial_shape(path, (*sizes, components) if components > 1 else sizes)
+    matrix = np.reshape(reader.GetDirection(), (len(sizes), -1)) * reader.GetSpacing()
+    affine = RAS_TO_LPS @ nib.affines.from_matvec(matrix[:3, :3], reader.GetOrigin()[:3])
+    tags = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
+    values = {key.removesuffix("LabelValue"): int(text) for key, text in tags.items() if key.endswith("_LabelValue")}
+    return Volume(
+        SimpleITK.GetArrayFromImage(reader.Execute()).T.reshape(shape),
+        affine,
+        path,
+        note=tags.get(NOTE_KEY, ""),
+        stamp=tags.get(STAMP_KEY, ""),
+        segments={value: tags.get(f"{segment}Name", "") for segment, value in values.items()},
+    )
+
+
+def _read_series(series: Series) -> Volume:
+    """ITK decodes the pixels. The slices are placed here, since ITK takes a file's frames to be in order."""
+    import SimpleITK
+
+    shape = _spatial_shape(series, (*series.size, len(series.frames)))
+    affine, voxels = RAS_TO_LPS @ series.lps_affine(), np.empty(shape, np.float32, order="F")
+    unspaced = {frame.path for frame in series.frames if frame.unspaced}
+    for path, frames in groupby(sorted(enumerate(series.frames), key=lambda each: each[1]), lambda each: each[1].path):
+        image = _decoded(path, unspaced=path in unspaced)
+        pixels = SimpleITK.GetArrayViewFromImage(image)
+        if pixels.shape[1:] != series.size[::-1]:
+            raise ValueError(f"the pixels of {path.name} do not fit its header")
+        for place, frame in frames:
+            if frame.number >= len(pixels):
+                raise EOFError(f"{path.name} lacks frames")
+            voxels[:, :, place] = pixels[frame.number].T
+            if frame.rescale and frame.first_rescale and frame.rescale != frame.first_rescale:
+                (slope, intercept), (applied, added) = frame.rescale, frame.first_rescale
+                voxels[:, :, place] = (voxels[:, :, place] - added) * (slope / applied) + intercept
+    return Volume(voxels, affine, series.path, series=series)
+
+
+def _decoded(path: Path, *, unspaced: bool) -> Any:
+    """ITK's image of one DICOM file or, if it is `unspaced`, of a copy without that attribute."""
+    if not unspaced:
+        return _itk_reader(path, "GDCM").Execute()
+    import pydicom
+
+    dataset: Any = pydicom.dcmread(path, force=True)
+    dataset.walk(lambda owner, element: element.keyword == "SpacingBetweenSlices" and owner.pop(element.tag))
+    with TemporaryDirectory() as scratch:
+        dataset.save_as(copy := Path(scratch, "copy.dcm"))
+        return _itk_reader(copy, "GDCM").Execute()
+
+
+def _write_with_itk(volume: Volume, path: Path) -> None:
+    import SimpleITK
+
+    image = as_itk(volume.voxels, volume.affine_mm)
+    for key, text in ((NOTE_KEY, volume.note), (STAMP_KEY, volume.stamp)):
+        if text:
+            image.SetMetaData(key, text)
+    kind = "Meta" if image_suffix(path) == ".mha" else "Nrrd"
+    SimpleITK.WriteImage(image, str(path), useCompression=True, imageIO=f"{kind}ImageIO")

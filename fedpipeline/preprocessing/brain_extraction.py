@@ -1,0 +1,112 @@
+"""Finding the brain in a scan: its whole foreground if it is stripped, or else what a small 3-D network says."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from nibabel import orientations
+
+from fedpipeline.errors import InputError
+from fedpipeline.io.volume import Volume
+from fedpipeline.preprocessing.intensities import foreground
+from fedpipeline.preprocessing.onnx_session import session
+from fedpipeline.preprocessing.resampling import bounding_box, resample, sides
+
+VOXEL_MM = 2.5
+STRIDE = 16
+AIR = 8  # voxels put around the scan: the network has only seen heads with room around them
+EXTENT_MM = (16, 512)
+SMALLEST_HEAD_ML = 200  # of foreground; a head at half its size has more
+# A foreground with less than these, and so no skull or air, is a stripped brain without asking the network.
+PLAIN_ML, PLAIN_DARK_SHARE = 1800, 0.1
+MOST_OUTSIDE = 0.3  # the share of a stripped brain's foreground that the network may leave out
+LEAST_HEAD_MM = {"tissue": 140, "stroke": 80}  # the longest side of a head; stroke models serve newborns too
+LEAST_BRAIN_ML = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Brain:
+    """Where the brain is on a scan's own grid, the value of the air around it, and whether a skull was removed."""
+
+    mask: np.ndarray
+    background: float
+    extracted: bool = False
+
+
+def find_brain(scan: Volume, task: str) -> Brain:
+    filled, background = foreground(scan.voxels)
+    if not filled.any():
+        raise InputError(f"{scan} is blank: every voxel has the same value. Export the scan again.")
+    box = bounding_box(filled)
+    extent = (scan.spacing * sides(box)).round(2)
+    if extent.min() < EXTENT_MM[0] or extent.max() > EXTENT_MM[1]:
+        raise InputError(
+            f"{scan} shows something of {_in_words(extent)}, but each side must be "
+            f"{EXTENT_MM[0]} to {EXTENT_MM[1]} mm. Check the voxel size in its header."
+        )
+    filled_ml = np.count_nonzero(filled) * scan.voxel_ml
+    if filled_ml < SMALLEST_HEAD_ML or (filled_ml < PLAIN_ML and _dark_share(scan, filled) < PLAIN_DARK_SHARE):
+        return Brain(filled, background)
+
+    coarse = np.where(filled[box], scan.voxels[box], np.float32(background)).astype(np.float32, copy=False)
+    coarse = normalised(resample(coarse.T, tuple(np.round(extent / VOXEL_MM).astype(int))[::-1]).T)
+    logits = _logits(coarse, orientations.io_orientation(scan.affine))
+    mask = np.zeros_like(filled)
+    mask[box] = resample(logits.T, filled[box].shape[::-1]).T > 0
+    mask &= np.isfinite(scan.voxels)
+    if np.count_nonzero(mask & filled) > (1 - MOST_OUTSIDE) * np.count_nonzero(filled):
+        return Brain(filled, background)
+    head = VOXEL_MM * sides(bounding_box(coarse > 0.3)) if coarse.max() > 0.3 else extent
+    if head.max() < LEAST_HEAD_MM[task]:
+        raise InputError(
+            f"{scan} shows a head of {_in_words(head)}, which is too small: an adult's is about 190 mm long. "
+            "Correct the voxel size in its header."
+        )
+    if np.count_nonzero(mask) * scan.voxel_ml < LEAST_BRAIN_ML:
+        raise InputError(f"{scan} shows no brain. Check that it is an MRI of the head, and its voxel size.")
+    return Brain(mask, background, extracted=True)
+
+
+def normalised(coarse: np.ndarray) -> np.ndarray:
+    """0 for air, and about 1 for bright tissue, however much air the field of view holds."""
+    dark, brightest = np.percentile(coarse, [2, 99.5]).tolist()
+    bright = float(np.percentile(coarse[coarse >= min(dark + 0.2 * (brightest - dark), brightest)], 92))
+    return ((coarse - dark) / (bright - dark or 1)).clip(0, 1.5)
+
+
+def _dark_share(scan: Volume, filled: np.ndarray) -> float:
+    """The share of the foreground that is about as dark as bone or air."""
+    sample = scan.voxels.T[::2, ::2, ::2][filled.T[::2, ::2, ::2]].astype(np.float32)
+    if not sample.size or sample.min() < -0.2 * (bright := np.percentile(sample, 90)):  # a signed map has no such level
+        return 0.0
+    return float(np.mean(sample < 0.15 * bright))
+
+
+def _logits(coarse: np.ndarray, orientation: np.ndarray) -> np.ndarray:
+    """Positive in one solid piece. The network's answers for the head and its mirror image are averaged."""
+    from scipy import ndimage  # a fifth of a second that stripped scans need not wait
+
+    ras = orientations.apply_orientation(coarse, orientation)
+    spare = [2 * AIR + -(size + 2 * AIR) % STRIDE for size in ras.shape]
+    padding = [(each // 2, each - each // 2) for each in spare]
+    padded = np.pad(ras, padding)[None, None]
+    plain, mirrored = (_network().run(None, {"image": each.copy()})[0][0, 0] for each in (padded, padded[:, :, ::-1]))
+    inner = tuple(slice(before, before + size) for (before, _), size in zip(padding, ras.shape, strict=True))
+    logits = (plain + mirrored[::-1])[inner] / 2
+    pieces, count = ndimage.label(logits > 0)
+    if count:
+        solid = ndimage.binary_fill_holes(pieces == 1 + np.bincount(pieces.ravel())[1:].argmax())
+        logits = np.where(solid, 1, -1).astype(np.float32) * np.abs(logits)
+    back = orientations.ornt_transform(orientations.axcodes2ornt("RAS"), orientation)
+    return np.asarray(orientations.apply_orientation(logits, back))
+
+
+@cache
+def _network() -> Any:
+    return session(Path(__file__).with_name("extractor.onnx"))
+
+
+def _in_words(extent: np.ndarray) -> str:
+    return f"{' × '.join(f'{mm:.3g}' for mm in extent)} mm"

@@ -1,0 +1,1 @@
+"""A run: its settings, its course and its folder."""

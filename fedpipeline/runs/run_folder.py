@@ -1,0 +1,118 @@
+"""The run folder: whose it is, and what is stored in it."""
+
+import json
+import shutil
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, ClassVar
+
+from filelock import FileLock, Timeout
+
+from fedpipeline import __version__
+from fedpipeline.errors import UsageError
+from fedpipeline.federation.rounds import RoundRecord
+from fedpipeline.federation.strategies.averaging import State
+from fedpipeline.runs.settings import Settings, checked
+from fedpipeline.runs.settings_file import ADAPTED, read_file
+from fedpipeline.storage import remove_drafts, write_text
+from fedpipeline.training.weights import read_tensors, write_tensors
+
+FORMAT = 1
+LIBRARIES = ("monai", "torch", "pytorch-ignite", "numpy", "nibabel", "onnxruntime")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    # A resumed run may wait longer for its sites or for fewer of them, and adapt for other rounds.
+    may_change: ClassVar[Set[str]] = frozenset({"versions", "deadline", "quorum", "adapt_rounds"})
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def obstacle(self, settings: Settings, *, overwrite: bool = False) -> str | None:
+        """Why a run with these settings may neither start nor resume here, or None."""
+        file = self.path / "federation.yaml"
+        if not self.path.exists() or (self.path.is_dir() and not any(self.path.glob("[!.]*"))):
+            return None
+        if not (file.is_file() and "versions" in read_file(file)):
+            return "is neither a run nor an empty folder. Choose another --out."
+        starts = settings.start_from, *(site.start_from for site in settings.sites.values())
+        if any(self.path.resolve() in (each, each.parent.parent) for each in starts if isinstance(each, Path)):
+            return "holds the model that a site starts from. Choose another --out."
+        if overwrite:
+            return None
+        fix = "Choose another --out, or replace it with --overwrite."
+        if self.is_over():
+            return f"holds a finished run. {fix}"
+        stored = checked(read_file(file), file)
+        if changed := [key for key, value in settings if key not in self.may_change and value != getattr(stored, key)]:
+            return f"holds an unfinished run with other {' and '.join(changed)}. {fix}"
+        return None
+
+    def is_over(self) -> bool:
+        return bool(self.metrics().get("finished"))
+
+    def metrics(self) -> dict[str, Any]:
+        path = self.path / "metrics.json"
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+    def require_usable(self, settings: Settings, *, overwrite: bool) -> None:
+        if obstacle := self.obstacle(settings, overwrite=overwrite):
+            raise UsageError(f"{self.path} {obstacle}")
+
+    @contextmanager
+    def claimed(self, settings: Settings, *, overwrite: bool) -> Iterator[None]:
+        """Hold the folder for this process, and store the settings in it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout as error:
+            raise UsageError(f"{self.path} is in use by another run. Wait for it, or choose another --out.") from error
+        with lock:
+            self.require_usable(settings, overwrite=overwrite)
+            if overwrite:
+                self._clear()
+            for ours in self._own_folders():
+                remove_drafts(ours)
+            self.write_settings(settings)
+            self.checkpoints.mkdir(exist_ok=True)
+            yield
+
+    def write_settings(self, settings: Settings) -> None:
+        versions = {"fedpipeline": __version__} | {name: version(name) for name in LIBRARIES}
+        write_text(self.path / "federation.yaml", settings.model_copy(update={"versions": versions}).as_yaml())
+
+    def load(self, arm: str) -> tuple[State, list[RoundRecord]] | None:
+        """The last whole round of the federation, or of one of the runs that it is compared with."""
+        if not (path := self.checkpoints / f"{arm}.pt").exists():
+            return None
+        stored = read_tensors(path)
+        return State(**stored["state"]), json.loads(stored["history"])
+
+    def save(self, arm: str, state: State, history: list[RoundRecord]) -> None:
+        write_tensors(
+            self.checkpoints / f"{arm}.pt", {"format": FORMAT, "state": vars(state), "history": json.dumps(history)}
+        )
+
+    def write_metrics(self, metrics: dict[str, Any]) -> None:
+        write_text(self.path / "metrics.json", json.dumps({"format": FORMAT, **metrics}, indent=1) + "\n")
+
+    def _clear(self) -> None:
+        """Remove what a run writes, and nothing that the user has put beside it."""
+        for name in ("metrics.json", "report.html"):  # first, so that a kill leaves nothing that looks finished
+            (self.path / name).unlink(missing_ok=True)
+        for folder in self._own_folders():
+            if folder.exists():
+                shutil.rmtree(folder)
+
+    def _own_folders(self) -> list[Path]:
+        """An adapted model has no settings beside it, unlike a run that the user has put there."""
+        adapted = [
+            each for each in self.path.glob(f"{ADAPTED}/*/bundles") if not each.with_name("federation.yaml").exists()
+        ]
+        return [self.checkpoints, self.path / "bundles", *adapted]

@@ -1,0 +1,37 @@
+"""Trained weights that a federation, or one of its sites, starts from."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from fedpipeline.errors import InputError, UsageError
+from fedpipeline.federation.strategies.averaging import State
+from fedpipeline.machine import shipped_bundle
+from fedpipeline.training.bundle import Bundle, without_copy
+from fedpipeline.training.weights import copy_of, load_weights
+
+
+def stored_state(run: Path | str, bundles: Mapping[str, Bundle], *, may_be_wider: bool) -> State:
+    """The weights in a run folder or, for "shipped", in the package. They must fit `bundles`."""
+    models, widths = {}, {}
+    for name, bundle in bundles.items():
+        stored = Bundle(run / "bundles" / name if isinstance(run, Path) else shipped_bundle(name))
+        if not (stored.root / "models/model.pt").is_file():
+            raise UsageError(f"{run} holds no {name} weights. `start_from` takes a finished {bundle.task.name} run.")
+        theirs, ours = ([list(task.channels), list(task.classes)] for task in (stored.task, bundle.task))
+        if theirs != ours:
+            raise InputError(
+                f"{run} reads {theirs[0]} and labels {theirs[1]}, but this federation has {ours[0]} and {ours[1]}."
+            )
+        sizes = stored.config("train")["sizes"]
+        if may_be_wider and name == "sumnet_fantom" and sizes != bundle.config("train")["sizes"]:
+            widths[name] = sizes["widths"]
+            bundle = bundle.widened(widths[name])
+        for key in ("sizes", "batch_norm", "transposed"):
+            if (found := stored.config("train").get(key)) != (wanted := bundle.config("train").get(key)):
+                raise InputError(
+                    f"{run} has the {key} {found}, but this federation has {wanted}. Use the same settings. A network "
+                    "that matching has grown can start only a whole federation, without `fedma` or secure aggregation."
+                )
+        network = load_weights(bundle.network(), stored.root / "models/model.pt")
+        models[name] = copy_of(without_copy(network.state_dict()))
+    return State(models=models, widths=widths)

@@ -1,0 +1,1 @@
+"""Simulated scans, for the demos and the tests."""

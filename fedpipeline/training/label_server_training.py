@@ -1,0 +1,45 @@
+"""Training as MONAI Label asks for it: on its list of labelled scans, from the bundle's weights and into them."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedpipeline.datasets.cohort import Cohort, Record, find_cohort, load_record
+from fedpipeline.datasets.served_scans import site_of
+from fedpipeline.errors import InputError
+from fedpipeline.io.annotations import tag_of
+from fedpipeline.tasks import FINE_TUNING_RATE, Task
+from fedpipeline.training.trainers.base import SliceTrainer
+
+BACKUP = "model-before-training.pt"
+
+
+def given_cohort(config: Mapping[str, Any]) -> Cohort | None:
+    """The data lists that were put in place of the config's own, if any were."""
+    train, validate = (config.get(part, {}).get("dataset", {}).get("data") for part in ("train", "validate"))
+    if not isinstance(train, list):
+        return None
+
+    def named(records: object) -> list[Record]:
+        return [{"name": Path(each["label"]).name, **each} for each in records] if isinstance(records, list) else []
+
+    return Cohort(named(train), named(validate))
+
+
+def prepare(trainer: SliceTrainer, root: Path, task: Task) -> None:
+    """Fit the schedule to the epochs that were asked for, and add the site's earlier labels, but for its validation."""
+    trainer.epochs, loader = trainer.state.max_epochs or 1, trainer.data_loader
+    if (weights := root / "models/model.pt").exists():
+        trainer.scale_rates(FINE_TUNING_RATE)
+        if not weights.with_name(BACKUP).exists():
+            shutil.copyfile(weights, weights.with_name(BACKUP))
+    if site := site_of(root.resolve().parent):
+        earlier = [each for each in find_cohort(site, task).train if not _submitted(each)]
+        loader.subjects += [load_record(record, task) for record in earlier]
+    if not loader.subjects:
+        raise InputError("There is no labelled scan to train on. Submit a label first.")
+
+
+def _submitted(record: Record) -> bool:
+    return isinstance(record.get("label"), Path) and tag_of(record["label"]) is not None

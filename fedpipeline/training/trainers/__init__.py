@@ -1,0 +1,1 @@
+"""An Ignite trainer for each method."""

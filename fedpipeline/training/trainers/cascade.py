@@ -1,0 +1,33 @@
+"""Training the refiner on the masks of its frozen ThreshNet."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedpipeline.networks import Refiner
+from fedpipeline.training.hardware import autocast
+from fedpipeline.training.trainers.base import SliceTrainer
+
+
+class CascadeTrainer(SliceTrainer):
+    """With `recycle`, a step runs one to three passes and learns from the last alone. They share their weights."""
+
+    network: Refiner
+
+    def __init__(self, *, recycle: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.recycle = recycle
+
+    def loss(self, batch: Mapping[str, Tensor]) -> Tensor:
+        with torch.no_grad():
+            masks = self.network.coarse_masks(batch["image"], batch["view"], batch["maximum"])
+        with autocast(self.state.device):
+            if self.recycle:
+                passes = int(torch.randint(1, 4, (), generator=self.generator))
+                outputs = self.network.cascade(batch["image"], masks, passes, detached=True)[-3:]
+            else:
+                outputs = self.network.cascade(batch["image"], masks)
+        loss: Tensor = self.loss_function(outputs, batch["label"])
+        return loss

@@ -1,0 +1,1 @@
+"""The MONAI transforms that the bundles' configs name."""
