@@ -11,6 +11,7 @@ from nibabel.orientations import apply_orientation
 from torch import nn
 
 from fedpipeline.datasets.subjects import Subject
+from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.conform import restore
 from fedpipeline.preprocessing.slices import AXIS, Plane, Slicing, stacked
 from fedpipeline.reporting.metrics import mean_scores, overlap_scores
@@ -46,13 +47,13 @@ def scored_slices(network: nn.Module, slicing: Slicing, subject: Subject, split:
     pairs: list[Pair] = []
     for plane in slicing.planes:
         [probabilities] = PlaneInferer(replace(slicing, planes=[plane]))(torch.from_numpy(subject.image)[None], network)
-        masks = restore(probabilities.numpy(), geometry) == white, subject.truth == white
+        masks = restore(probabilities, geometry) == white, subject.truth == white
         predicted, true = (stacked(apply_orientation(mask, geometry.orientation), plane) for mask in masks)
         chosen: Any = slice(None)
         if split is not None:
             marked = np.zeros(subject.shape, np.float32)
             stacked(marked, plane)[held_out(subject, plane, split)] = 1
-            restored = apply_orientation(restore([1 - marked, marked], geometry), geometry.orientation)
+            restored = apply_orientation(restore(ClassMaps.of_masks([marked]), geometry), geometry.orientation)
             chosen = stacked(restored, plane).any((1, 2))
         pairs += zip(predicted[chosen], true[chosen], strict=True)
     return pairs

@@ -17,7 +17,8 @@ from benchmarks.prepared import prepared
 from benchmarks.study import Job, Study, experiment, options, remembered
 from fedpipeline.federation.messages import Scores
 from fedpipeline.io.labels import read_label
-from fedpipeline.runs.settings import checked
+from fedpipeline.runs.course import federate, federation_rounds
+from fedpipeline.runs.defaults import checked
 
 ROUNDS = 20
 ROWS = {"pooled": "pooled", "none": "no discriminators", "shared": "shared ones", "local": "local ones"}
@@ -53,25 +54,29 @@ def over_subjects(scores: Mapping[str, Scores], settings: Settings) -> dict[str,
 
 def federated(settings: Settings, run: Path) -> Result:
     with experiment(settings, run) as ready:
-        rounds = ready.federation(ready.transport("federated"))
+        rounds = federation_rounds(ready.record, ready.transport)
 
         def after(count: int) -> dict[str, float]:
-            return over_subjects(rounds.validate(ready.train("federated", replace(rounds, rounds=count))), settings)
+            return over_subjects(
+                rounds.validate(ready.record.train("federated", replace(rounds, rounds=count))), settings
+            )
 
         first, last = remembered(run / "first.json", partial(after, 1)), after(rounds.rounds)
-        traffic = [s["bytes_up"] + s["bytes_down"] for each in ready.metrics["rounds"] for s in each["sites"].values()]
+        traffic = [
+            s["bytes_up"] + s["bytes_down"] for each in ready.record.metrics["rounds"] for s in each["sites"].values()
+        ]
         return {"first": first, "last": last, "megabytes": mean(traffic) / 1e6}
 
 
 def pooled(settings: Settings, run: Path) -> Result:
     with experiment(settings, run) as ready:
-        scores = ready.train_pooled(ready.settings.rounds, ready.transport("federated"))
+        scores = ready.train_separately("pooled", ready.record.start, ready.settings.most_rounds)
         return {"last": over_subjects(scores, settings)}
 
 
 def alone(settings: Settings, run: Path) -> None:
     with experiment(settings, run) as ready:
-        ready.write_bundles(ready.federate(ready.transport("federated")))
+        ready.record.write_bundles(federate(ready.record, ready))
 
 
 def discriminator_jobs(folds: Mapping[int, Settings], rows: Sequence[str]) -> dict[tuple[str, int], Job]:
@@ -96,13 +101,17 @@ def discriminator_table(study: Study, folds: Mapping[int, Settings], rows: Seque
     return table([f"{count} test subjects", "class", *METRICS.values(), "MB a site and round"], lines)
 
 
-def apart(study: Study, folds: Mapping[int, Settings]) -> dict[int, Settings]:
+def separate_starts(study: Study, folds: Mapping[int, Settings]) -> dict[int, Settings]:
     """The folds, with each site bringing a model that it trained from a seed of its own, for a third of the rounds."""
     jobs = {
         ("alone", name, number): partial(
             alone,
             fold
-            | {"seed": seed, "rounds": -(-checked(fold, "fold").rounds // 3), "sites": {name: site | {"validate": []}}},
+            | {
+                "seed": seed,
+                "rounds": -(-checked(fold, "fold").most_rounds // 3),
+                "sites": {name: site | {"validate": []}},
+            },
         )
         for number, fold in folds.items()
         for seed, (name, site) in enumerate(fold["sites"].items(), 1)
@@ -119,7 +128,7 @@ def strategy_table(study: Study, folds: Mapping[int, Settings]) -> str:
     def key(start: str, strategy: str, number: int) -> tuple[object, ...]:
         return ("local", number) if (start, strategy) == ("shared", "matched") else (start, strategy, number)
 
-    starts = {"shared": folds, "separate": apart(study, folds)}
+    starts = {"shared": folds, "separate": separate_starts(study, folds)}
     results = study.results(
         {
             key(start, strategy, number): partial(federated, each[number] | changes)

@@ -22,7 +22,9 @@ def main() -> None:
     cost = measure(sys.executable, "-m", "fedpipeline", "run-federation", *others, "--out", arguments.out)
     metrics = json.loads((arguments.out / "metrics.json").read_bytes())
     print(f"{cost.seconds:.0f} s, {cost.cpu_seconds:.0f} CPU-seconds, {cost.peak_mib:.0f} MiB")
-    print(f"Dice of {' / '.join(columns(metrics))}, mean over sites" + " (simulated data)" * metrics["simulated"])
+    print(
+        f"Dice of {' / '.join(columns(metrics).values())}, mean over sites" + " (simulated data)" * metrics["simulated"]
+    )
     sites = [rows for site in metrics["sites"].values() if (rows := site_dice(metrics, site))]
     for label in sites[0] if sites else ():
         cells = zip(*(site[label] for site in sites), strict=True)

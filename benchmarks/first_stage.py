@@ -20,8 +20,10 @@ from benchmarks.prepared import prepared
 from benchmarks.study import Study, experiment, federation_file, options
 from fedpipeline.datasets.cohort import load_record
 from fedpipeline.networks import ThreshNet
-from fedpipeline.runs.plan import Plan, make_plan
-from fedpipeline.tasks import title
+from fedpipeline.runs.course import federate
+from fedpipeline.runs.federation_spec import FederationSpec
+from fedpipeline.runs.recipe import Recipe
+from fedpipeline.tasks import TISSUE
 from fedpipeline.training.trainers.rewards import best_actions, slice_tallies
 
 MASKS = {"fixed": "fixed thresholds", "blank": "blank masks"}
@@ -39,26 +41,28 @@ class FixedLevels(ThreshNet):
         return blank if self.actions is None else blank.new_tensor(self.actions).expand_as(blank)
 
 
-def best_fixed_levels(plan: Plan) -> list[list[int]]:
+def best_fixed_levels(spec: FederationSpec) -> list[list[int]]:
     """Each class's one pair of levels with the highest Dice over all sites' training slices."""
-    bundle = plan.recipe.bundles["threshnet"]
+    bundle = Recipe(spec.settings).bundles["threshnet"]
     network, planes = bundle.network(), bundle.config("train")["planes"]
     assert isinstance(network, ThreshNet)
-    subjects = (load_record(record, bundle.task) for cohort in plan.cohorts().values() for record in cohort.train)
+    subjects = (load_record(record, bundle.task) for cohort in spec.cohorts.values() for record in cohort.train)
     tallies = torch.cat([slice_tallies(network, subject, plane)[1] for subject in subjects for plane in planes])
     return best_actions(tallies.sum(0, keepdim=True))[0].tolist()
 
 
 def train_on(masks: str, settings: Mapping[str, Any], run: Path) -> Metrics:
-    levels = best_fixed_levels(make_plan(federation_file(settings, run), {}, {}, run)) if masks == "fixed" else None
+    levels = (
+        best_fixed_levels(FederationSpec.read(federation_file(settings, run), {}, {})) if masks == "fixed" else None
+    )
     stand_in = {"_target_": "benchmarks.first_stage.FixedLevels", "actions": levels}
     overrides: dict[str, dict[str, Any]] = {
         "threshnet": {f"network_def#{key}": value for key, value in stand_in.items()} | {"steps": 1},
         "refiner": {f"network_def#threshnet#{key}": value for key, value in stand_in.items()},
     }
     with experiment(settings, run, overrides) as ready:
-        ready.federate(ready.transport("federated"))
-        return {"classes": ready.metrics["classes"], "sites": ready.metrics["sites"], "levels": levels}
+        federate(ready.record, ready)
+        return {"classes": ready.record.metrics["classes"], "sites": ready.record.metrics["sites"], "levels": levels}
 
 
 def first_stage_table(arms: Mapping[str, Sequence[Metrics]]) -> str:
@@ -71,7 +75,9 @@ def first_stage_table(arms: Mapping[str, Sequence[Metrics]]) -> str:
         cells = [spread(each, 4) for each in zip(*dice, strict=True)]
         against = "" if runs is first else spread(less, 4, sign="+")
         rows.append([name, " / ".join(f"{mean(each):.2f}" for each in given), *cells, against])
-    return table(["refined from", "their own Dice", *map(title, first[0]["classes"]), "mean against ThreshNet"], rows)
+    return table(
+        ["refined from", "their own Dice", *map(TISSUE.title, first[0]["classes"]), "mean against ThreshNet"], rows
+    )
 
 
 def main() -> None:

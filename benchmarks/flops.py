@@ -17,23 +17,24 @@ from fedpipeline.inference.model import Model
 from fedpipeline.io.volume import read_volume
 from fedpipeline.machine import cores
 from fedpipeline.preprocessing.conform import conform
-from fedpipeline.runs.plan import make_plan
+from fedpipeline.runs.federation_spec import FederationSpec
+from fedpipeline.runs.recipe import Recipe
 from fedpipeline.training import PlaneInferer
 from fedpipeline.training.bundle import Bundle
 
 
 def training_flop(run: Path) -> float:
     """The convolutions and matrix products of one epoch of each bundle, times the run's epochs and sites."""
-    plan, total = make_plan(run / "federation.yaml", {}, {}, run), 0.0
-    cohort = next(iter(plan.cohorts().values()))
-    for bundle in plan.recipe.bundles.values():
+    spec, total = FederationSpec.read(run / "federation.yaml", {}, {}), 0.0
+    cohort = next(iter(spec.cohorts.values()))
+    for bundle in Recipe(spec.settings).bundles.values():
         workflow = bundle.having(cohort=cohort, threshnet_weights=None).workflow()
         workflow.initialize()
         trainer = workflow.trainer
         with FlopCounterMode(display=False) as counter:
             for batch in trainer.data_loader:
                 trainer.loss(batch).backward()
-        total += counter.get_total_flops() * trainer.epochs * len(plan.settings.sites)
+        total += counter.get_total_flops() * trainer.epochs * len(spec.settings.sites)
     return total
 
 

@@ -15,7 +15,8 @@ from benchmarks.prepared import prepared
 from benchmarks.study import Study, experiment, options
 from fedpipeline.federation.messages import Models
 from fedpipeline.federation.strategies.averaging import State
-from fedpipeline.tasks import title
+from fedpipeline.runs.course import federate
+from fedpipeline.tasks import TISSUE
 
 ROUNDS = 35
 ARMS = {
@@ -31,23 +32,25 @@ Metrics = dict[str, Any]
 def compare(settings: Mapping[str, Any], run: Path, *, pooled: bool) -> Metrics:
     """The arms of `run-federation --compare` and the control. `elsewhere` is an arm's Dice at the other sites."""
     with experiment(settings, run) as ready:
-        judges, sites = ready.transport("federated"), list(ready.cohorts)
-        federated = ready.federate(judges)
-        alone, rounds = ready.apart("alone", federated.round), max(ready.settings.rounds // 4, 1)
-        states = {"alone": ready.train("alone", alone)}
-        ready.score("alone", alone, states["alone"])
-        states["control"] = ready.adapt(replace(states["alone"], round=0), rounds, "control")
-        states["adapted"] = ready.adapt(State(models=federated.models), rounds)
+        record, sites = ready.record, list(ready.cohorts)
+        federated = federate(record, ready)
+        alone, rounds = ready.separate_rounds("alone", federated.round), max(ready.settings.most_rounds // 4, 1)
+        states = {"alone": record.train("alone", alone)}
+        record.enter_scores("alone", alone.validate(states["alone"]))
+        starts = {"control": replace(states["alone"], round=0), "adapted": State(models=federated.models)}
+        for arm, start in starts.items():
+            states[arm], scores = ready.adapt(start, rounds, arm)
+            record.enter_scores(arm, scores)
         if pooled:
-            ready.train_pooled(federated.round, judges)
+            record.enter_scores("pooled", ready.train_separately("pooled", record.start, federated.round))
 
         def abroad(models: Models, home: str) -> float:
             scores = replace(alone, sites=[site for site in sites if site != home]).validate(State(models=models))
             return mean(each["refiner"][f"dice_{name}"] for each in scores.values() for name in classes)
 
-        classes = ready.metrics["classes"]
+        classes = record.metrics["classes"]
         elsewhere = {arm: {site: abroad(state.memory[site], site) for site in sites} for arm, state in states.items()}
-        return {"classes": classes, "sites": ready.metrics["sites"], "elsewhere": elsewhere}
+        return {"classes": classes, "sites": record.metrics["sites"], "elsewhere": elsewhere}
 
 
 def compared(study: Study, file: Path, seeds: Sequence[int], *, pooled: bool = True) -> list[Metrics]:
@@ -83,7 +86,7 @@ def gain_table(runs: Sequence[Metrics]) -> str:
             rows.append(
                 [group * (arm == "alone"), name, *map(spread, zip(*dice, strict=True)), gain, f"{elsewhere:.3f}"]
             )
-    return table(["site", "trained", *map(title, runs[0]["classes"]), "mean gain", "mean at other sites"], rows)
+    return table(["site", "trained", *map(TISSUE.title, runs[0]["classes"]), "mean gain", "mean at other sites"], rows)
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ import fedpipeline
 from benchmarks.process import measure
 from fedpipeline.io.volume import read_volume, write_volume
 from fedpipeline.preprocessing.brain_extraction import find_brain
-from fedpipeline.tasks import TISSUES
+from fedpipeline.tasks import TISSUE
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--brainextractor", type=Path, required=True)
     given = parser.parse_args()
     head, started = read_volume(given.head), time.perf_counter()
-    strips = {"ours": find_brain(head, "tissue").mask}
+    strips = {"ours": find_brain(head, TISSUE).mask}
     seconds = {"ours": time.perf_counter() - started}  # with the import of SciPy and the loading of the network
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -45,7 +45,7 @@ def main() -> None:
         print(f"{name}: Dice {overlap_scores(strips[name], strips['reference'])['dice']:.3f} in {spent:.1f} s")
     for pair in combinations(masks, 2):
         for tissue in ("gm", "wm"):
-            first, second = (masks[name] == TISSUES[tissue] for name in pair)
+            first, second = (masks[name] == TISSUE.values[tissue] for name in pair)
             change = np.count_nonzero(second) / np.count_nonzero(first) - 1
             print(f"{' and '.join(pair)}, {tissue}: Dice {overlap_scores(first, second)['dice']:.3f}, {change:+.1%}")
 

@@ -65,9 +65,7 @@ def write_cases(data: Path, out: Path) -> None:
     }
     for name, scan in scans.items():
         save(scan, out / "cases" / name / "t1.nii.gz")
-        save(
-            replace(scan, voxels=scan.voxels * find_brain(scan, "tissue").mask), out / "peers" / name / "a_0000.nii.gz"
-        )
+        save(replace(scan, voxels=scan.voxels * find_brain(scan, TISSUE).mask), out / "peers" / name / "a_0000.nii.gz")
     for channel, (name, scan) in enumerate(list(stroke_case(data, 4).items())[:2]):
         save(scan, out / f"cases/stroke/{name}.nii.gz")
         save(scan, out / f"peers/stroke/a_{channel:04}.nii.gz")

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import fedpipeline
 from benchmarks.parties import Party, free_port
+from fedpipeline.runs.defaults import checked
 from fedpipeline.runs.run_folder import RunFolder
-from fedpipeline.runs.settings import checked
 from fedpipeline.runs.settings_file import read_file
 from fedpipeline.training.weights import read_tensors
 

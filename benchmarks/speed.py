@@ -16,7 +16,7 @@ from benchmarks.page import table
 from benchmarks.peers import Peers
 from benchmarks.process import Cost, measure
 from fedpipeline.machine import shipped_bundle
-from fedpipeline.tasks import BUNDLES
+from fedpipeline.tasks import TASKS
 
 CASES = {
     "ibsr": "IBSR 11",
@@ -146,7 +146,7 @@ class Speed:
 
     def _trained(self, task: str, preset: str) -> Path:
         self._first_run(task, preset)
-        return self.out / f"runs/{task}-{preset}/bundles" / BUNDLES[task][-1]
+        return self.out / f"runs/{task}-{preset}/bundles" / TASKS[task].bundles[-1]
 
     def _first_run(self, task: str, preset: str) -> Cost:
         options = self._brief(task, preset), "--out", self.out / f"runs/{task}-{preset}", "--overwrite"

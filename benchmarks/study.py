@@ -18,9 +18,11 @@ from fedpipeline.datasets.subjects import Subject
 from fedpipeline.federation.progress import Progress
 from fedpipeline.machine import usable_threads
 from fedpipeline.parallel import abandoning
-from fedpipeline.runs.local_sites import LocalExperiment
-from fedpipeline.runs.plan import make_plan
-from fedpipeline.runs.runner import prepare, quiet_libraries
+from fedpipeline.runs.federation_spec import FederationSpec
+from fedpipeline.runs.local_sites import LocalSites
+from fedpipeline.runs.quiet import quiet_libraries
+from fedpipeline.runs.run_folder import RunFolder, folder_for
+from fedpipeline.runs.runner import prepare
 from fedpipeline.runs.settings_file import read_file
 from fedpipeline.storage import write_text
 
@@ -107,12 +109,14 @@ def federation_file(settings: Mapping[str, Any], run: Path) -> Path:
 @contextmanager
 def experiment(
     settings: Mapping[str, Any], run: Path, overrides: Mapping[str, Mapping[str, Any]] | None = None
-) -> Iterator[LocalExperiment]:
+) -> Iterator[LocalSites]:
     """A federation that is ready to train or resume, with `overrides` of each bundle's `train.json`."""
-    plan = make_plan(federation_file(settings, run), {}, {}, run)
+    spec = FederationSpec.read(federation_file(settings, run), {}, {})
+    folder, _ = folder_for(RunFolder, run, "", lambda _: spec.settings, overwrite=False)
+    ready, inspection = prepare(spec, folder, 1, Progress())
     for name, changes in (overrides or {}).items():
-        plan.recipe.bundles[name] = plan.recipe.bundles[name].having(**changes)
-    ready, subjects = prepare(plan, 1, Progress())
-    _read_before.update(subjects)
-    with plan.folder.claimed(plan.settings, overwrite=False), quiet_libraries():
+        ready.bundles[name] = ready.bundles[name].having(**changes)
+    _read_before.update(inspection.subjects)
+    ready.count_subjects()
+    with folder.claimed(ready.settings, overwrite=False), quiet_libraries():
         yield ready

@@ -17,6 +17,7 @@ from benchmarks.prepared import prepared
 from benchmarks.study import Study, experiment, options
 from fedpipeline.datasets.cohort import load_record
 from fedpipeline.preprocessing.slices import Slicing
+from fedpipeline.runs.course import federation_rounds
 from fedpipeline.training.bundle import Bundle, complete, without_copy
 
 ROUNDS = 10
@@ -57,8 +58,8 @@ def train_and_score(split: str, settings: dict[str, Any], run: Path) -> Result:
         for name in ("threshnet", "refiner")
     }
     with experiment(settings | {"classes": ["wm"]}, run, overrides) as ready:
-        federated = ready.train("federated", ready.federation(ready.transport("federated")))
-        local = ready.train("alone", ready.apart("alone", federated.round)).memory
+        federated = ready.record.train("federated", federation_rounds(ready.record, ready.transport))
+        local = ready.record.train("alone", ready.separate_rounds("alone", federated.round)).memory
 
         def score(arm: str, name: str, site: str) -> dict[str, float]:
             bundle, cohort = ready.bundles[name], ready.cohorts[site]

@@ -16,12 +16,12 @@ from benchmarks.page import spread, table
 from benchmarks.peers import Peers
 from benchmarks.process import Cost, measure
 from fedpipeline.machine import cores
-from fedpipeline.tasks import TISSUE, title
+from fedpipeline.tasks import TISSUE
 
 ARMS = ("federated", "pooled")
 SHORT_ROUNDS = 35
 LONG_ROUNDS = 260  # the shipped weights
-TISSUES = tuple(map(title, TISSUE.classes))
+TISSUES = tuple(map(TISSUE.title, TISSUE.classes))
 
 
 @dataclass(frozen=True)

@@ -20,15 +20,15 @@ from fedpipeline.datasets.grouping import find_cases
 from fedpipeline.errors import InputError
 from fedpipeline.io.labels import read_label
 from fedpipeline.io.volume import image_suffix, read_volume, write_volume
-from fedpipeline.tasks import Task
+from fedpipeline.tasks import Task, task_named
 
 TASKS = {
-    "spes": Task(
-        name="stroke", channels=dict.fromkeys(["dwi", "tmax", "ttp"]), classes=["penumbra", "core"], rule="tmax > 6"
+    "spes": task_named(
+        "stroke", channels=dict.fromkeys(["dwi", "tmax", "ttp"]), classes=["penumbra", "core"], rule="tmax > 6"
     ),
-    "isles2022": Task(name="stroke", channels=dict.fromkeys(["dwi", "adc"]), classes=["lesion"], rule="adc < 0.62"),
-    "bonbid": Task(
-        name="stroke",
+    "isles2022": task_named("stroke", channels=dict.fromkeys(["dwi", "adc"]), classes=["lesion"], rule="adc < 0.62"),
+    "bonbid": task_named(
+        "stroke",
         channels={"adc": "*ADC_ss.mha", "z_adc": "Zmap_*.mha"},
         label="*_lesion.mha",
         classes=["lesion"],

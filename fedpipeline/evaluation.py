@@ -1,6 +1,7 @@
 """`evaluate`: score masks against the truth."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,15 +9,18 @@ import numpy as np
 from nibabel.filebasedimages import FileBasedImage
 
 from fedpipeline.datasets.cases import Case, case_name
+from fedpipeline.datasets.cohort import site_labelling
 from fedpipeline.datasets.file_names import LABEL
 from fedpipeline.datasets.grouping import find_cases
 from fedpipeline.datasets.listing import Listing
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.io.labels import classes_of, laid_on, read_class_maps, read_label
+from fedpipeline.io.labels import Label, classes_of, read_label
 from fedpipeline.io.volume import files_of
 from fedpipeline.reporting.metrics import all_scores, mean_scores
+from fedpipeline.runs.federation_spec import FederationSpec
 from fedpipeline.storage import AnyPath
-from fedpipeline.tasks import TISSUE, TISSUES, Task, title
+from fedpipeline.tasks import CUSTOM, TISSUE, Task
+from fedpipeline.tasks.labellings import drawn_in
 
 ClassScores = dict[str, dict[str, float]]
 Masks = Path | FileBasedImage
@@ -39,15 +43,19 @@ def evaluate(
 
     Args:
         predictions: a mask, as a file or a nibabel image, or a folder of masks.
-        truth: likewise, or a site's folder.
+        truth: likewise; a site's folder; or a federation file, whose sites' labels are read as it says.
         classes: the names of the values 1, 2 and so on. By default they are those that `segment` noted in the masks.
     """
     ours, theirs = (each if isinstance(each, FileBasedImage) else Path(each) for each in (predictions, truth))
     predicted = _masks(ours, TISSUE)
-    task = Task(name="stroke", classes=classes, channels={}) if classes else _task_of(predicted, theirs)
-    true = _masks(theirs, task)
+    if is_federation := isinstance(theirs, Path) and theirs.suffix.lower() in (".yaml", ".yml"):
+        assert isinstance(theirs, Path)
+        task, true = _labels_of_federation(theirs, classes, predicted)
+    else:
+        task = replace(CUSTOM, classes=classes) if classes else _task_of(predicted, theirs)
+        true = _masks(theirs, task)
     # A lone mask meets a lone label whatever their names, unless `segment` named it and the truth is a folder.
-    named = _is_folder(theirs) and isinstance(ours, Path) and ours.name.endswith("_dseg.nii.gz")
+    named = (is_federation or _is_folder(theirs)) and isinstance(ours, Path) and ours.name.endswith("_dseg.nii.gz")
     if not _is_folder(ours) and len(true) == 1 and not named:
         true = {name: next(iter(true.values())) for name in predicted}
     cases, failed = {}, {}
@@ -60,7 +68,8 @@ def evaluate(
             cases[name] = _score(case, true[name], task)
         except InputError as error:
             failed[name] = str(error)
-    mean = {name: mean_scores([each[name] for each in cases.values()]) for name in map(title, task.classes) if cases}
+    titles = dict.fromkeys(title for each in cases.values() for title in each)
+    mean = {title: mean_scores([each[title] for each in cases.values() if title in each]) for title in titles}
     return Evaluation(cases, mean, failed, sorted(true.keys() - predicted.keys()))
 
 
@@ -96,19 +105,48 @@ def _task_of(predicted: Mapping[str, Case], truth: Masks) -> Task:
         except InputError:
             continue  # scoring names it
         if noted := classes_of(mask):
-            return replace(TISSUE, classes=noted.classes) if noted.name == "tissue" else noted
-        if (value := int(np.max(mask.voxels))) != 255 and (highest := max(highest, value)) >= max(TISSUES.values()):
+            return noted
+        if (value := int(np.max(mask.voxels))) != 255 and (highest := max(highest, value)) >= max(
+            TISSUE.values.values()
+        ):
             return TISSUE
-    return Task(name="stroke", classes=[f"label_{value + 1}" for value in range(highest)], channels={})
+    return replace(CUSTOM, classes=[f"label_{value + 1}" for value in range(highest)])
+
+
+def _labels_of_federation(
+    file: Path, classes: Sequence[str] | None, predicted: Mapping[str, Case]
+) -> tuple[Task, dict[str, Case]]:
+    """The file's task, and all its sites' labelled cases, each with what its values mean."""
+    spec = FederationSpec.read(file, {}, {"classes": classes and list(classes)})
+    task, cases = spec.settings.model_task(), {}
+    if (noted := _noted_task(predicted.values())) and list(noted.classes) != list(task.classes):
+        raise UsageError(f"The masks hold {list(noted.classes)}, but {file} has the classes {list(task.classes)}.")
+    for site in spec.settings.sites.values():
+        assert site.path
+        for case in (case for case in find_cases(site.path, task) if case.labelled):
+            if case.name in cases and case.name in predicted:
+                raise UsageError(f"Two sites of {file} have a case {case.name}. Give a file with one of them.")
+            cases[case.name] = replace(case, values=site_labelling(site.path, task, site.labels) or case.values)
+    return task, cases
+
+
+def _noted_task(cases: Iterable[Case]) -> Task | None:
+    """What the first mask that can be read says of its classes."""
+    for case in cases:
+        with suppress(InputError):  # scoring names it
+            return classes_of(read_label(case.files[LABEL][0]))
+    return None
 
 
 def _score(predicted: Case, true: Case, task: Task) -> ClassScores:
+    """The scores of each class, or group of classes, that the true label has drawn."""
     ours, theirs = (
-        read_class_maps(c.label(task), task.classes, c.values or task.usual_labels) for c in (predicted, true)
+        Label.read(case.label(task, case.values), task.classes, case.values or task.usual_labels)
+        for case in (predicted, true)
     )
-    grid = ours[0]
-    prediction, truth = laid_on(ours, grid), laid_on(theirs, grid)
+    grid = ours.maps[0]
+    prediction, truth = np.array(theirs.groups, np.uint8)[ours.laid_on(grid)], theirs.laid_on(grid)
     return {
-        title(name): all_scores(prediction == channel, truth == channel, grid.spacing.tolist(), grid.voxel_ml)
-        for channel, name in enumerate(task.classes, 1)
+        task.title(key): all_scores(prediction == channel, truth == channel, grid.spacing.tolist(), grid.voxel_ml)
+        for key, (channel, *_) in drawn_in(theirs.groups, task.classes).items()
     }

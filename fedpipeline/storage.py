@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -69,19 +69,24 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(handle)
 
 
-def run_paths(out: AnyPath | None, name: str) -> Iterator[Path]:
-    """Where a run may go: `out` or, without one, `runs/name`, `runs/name-2` and so on."""
-    return iter([Path(out)]) if out else numbered(Path("runs", name))
+def choose_run_folder(out: AnyPath | None, name: str, usable: Callable[[Path], bool]) -> Path:
+    """`out` or, without one, the first of `runs/name`, `runs/name-2` and so on that is `usable`."""
+    return Path(out) if out else next(filter(usable, numbered(Path("runs", name))))
 
 
 def folder_names(names: Sequence[str], taken: Collection[str] = ()) -> dict[str, str]:
-    """Each name, as far as it can name a folder on any system, and apart from the others and from `taken`."""
+    """A folder name for each name: valid on any system, and distinct from the others and from those `taken`."""
     used, folders = {name.casefold() for name in taken}, {}
     for name in names:
         plain = re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.', "_", name[:60]) or "_"
         folders[name] = next(path.name for path in numbered(Path(plain)) if path.name.casefold() not in used)
         used.add(folders[name].casefold())
     return folders
+
+
+def shortened(name: str, length: int) -> str:
+    """A name that fits `length` characters. A longer one is cut, and ends in a digest that keeps it distinct."""
+    return name if len(name) <= length else f"{name[: length - 9]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
 def numbered(path: Path) -> Iterator[Path]:

@@ -11,7 +11,7 @@ from hypothesis import settings
 import fedpipeline
 from fedpipeline.cli.commands import main
 from fedpipeline.simulation.hospitals import simulate_hospital
-from tests.phantoms import make_site, make_stroke_site
+from tests.phantoms import make_site, make_stroke_site, make_structure_site
 
 if (WORKER := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
     # A core for each worker. Threads that share cores spend their time waiting for each other.
@@ -79,6 +79,44 @@ def stroke_file(once):
 @pytest.fixture(scope="session")
 def stroke_run(stroke_file, once):
     return once("stroke-run", lambda folder: fedpipeline.run_federation(stroke_file, out=folder))
+
+
+CUSTOM_FILE = """task: custom
+channels: [t1]
+classes: [left_hippocampus, right_hippocampus, brainstem]
+rounds: 10
+batch_size: 8
+planes: [coronal]
+sites:
+  north:
+    path: north
+    labels: {brainstem: 3, background: other}
+  south:
+    path: south
+    labels: {left_hippocampus: 17, right_hippocampus: 53}
+  west:
+    path: west
+    labels: {left_hippocampus + right_hippocampus: 1, brainstem: 2}
+"""
+
+
+@pytest.fixture(scope="session")
+def custom_file(once):
+    """No site has drawn every class, and each scanner has a scale of its own."""
+
+    def write(folder):
+        make_structure_site(folder / "north", [1, 2, 3])
+        make_structure_site(folder / "south", [4, 5, 6], (17, 53, 0), scale=40)
+        make_structure_site(folder / "west", [7, 8], (1, 1, 2), scale=7)
+        (folder / "federation.yaml").write_text(CUSTOM_FILE)
+        return folder / "federation.yaml"
+
+    return once("custom", write)
+
+
+@pytest.fixture(scope="session")
+def custom_run(custom_file, once):
+    return once("custom-run", lambda folder: fedpipeline.run_federation(custom_file, out=folder))
 
 
 @pytest.fixture

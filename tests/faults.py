@@ -4,7 +4,8 @@ import errno
 from dataclasses import replace
 
 from fedpipeline.federation import site
-from fedpipeline.remote import kits, server
+from fedpipeline.remote import kits
+from fedpipeline.runs.settings import Settings
 
 MARKER = "Zyzzyva"
 
@@ -39,4 +40,5 @@ def other_version():
 
 def overreach():
     """A server that tries to choose what only a site may."""
-    server.SERVERS_CHOICE = server.SERVERS_CHOICE | {"secure_aggregation"}
+    those = Settings.those
+    Settings.those = lambda self, role: those(self, role) | {"secure_aggregation": False}

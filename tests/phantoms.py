@@ -75,3 +75,30 @@ def make_spes(folder, seeds, *, nested=False):
             )
             save(folder / place, voxels.astype(np.float32), STROKE_AFFINE)
     return folder
+
+
+STRUCTURES = ["left_hippocampus", "right_hippocampus", "brainstem"]
+STRUCTURE_AFFINE = np.diag([1.0, 1.0, 1.0, 1.0])
+
+
+def structure_phantom(seed=0, shape=(40, 16, 32)):
+    """A T1 and a label of `STRUCTURES`. Only their places tell the two hippocampi apart."""
+    random = np.random.default_rng(seed)
+    places = np.stack(np.meshgrid(*(np.linspace(-1, 1, size) for size in shape), indexing="ij"), -1)
+    label = np.zeros(shape, np.uint8)
+    for value, centre in enumerate(((-0.45, 0, 0.25), (0.45, 0, 0.25), (0, 0, -0.45)), 1):
+        offsets = (places - centre - random.uniform(-0.06, 0.06, 3)) * [1, 0.5, 1]
+        label[np.linalg.norm(offsets, axis=-1) < 0.27] = value
+    image = (np.array([100, 55, 55, 150])[label] + random.normal(0, 3, shape)) * (
+        np.linalg.norm(places, axis=-1) < 0.98
+    )
+    return image.round().astype(np.int16), label
+
+
+def make_structure_site(folder, seeds, values=(1, 2, 3), scale=1):
+    """A site whose labels hold `values` for the `STRUCTURES`."""
+    for seed in seeds:
+        image, label = structure_phantom(seed)
+        save(folder / f"{seed:02}" / f"{seed:02}_T1w.nii.gz", image * np.int16(scale), STRUCTURE_AFFINE)
+        save(folder / f"{seed:02}" / f"{seed:02}_seg.nii.gz", np.uint8([0, *values])[label], STRUCTURE_AFFINE)
+    return folder

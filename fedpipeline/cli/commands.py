@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 import fedpipeline
 from fedpipeline.errors import InputError, RunError, UsageError
+from fedpipeline.tasks import DEFAULT_TASK, task_names
 
 if TYPE_CHECKING:
     from fedpipeline.inference.outputs import Segmentation
@@ -28,6 +29,12 @@ app = typer.Typer(
 Threads = Annotated[int | None, Option(help="CPU cores to use.", show_default="all")]
 RunOut = Annotated[Path | None, Option(help="The run folder.", show_default="a new one under runs/")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that --out holds.")]
+TaskToTrain = Annotated[
+    str | None, Option(help=f"{task_names()}.", show_default=f"{DEFAULT_TASK.name}, or by --classes")
+]
+TaskOfModel = Annotated[str | None, Option(help=f"{task_names()}.", show_default="the model's")]
+Channels = Annotated[str | None, Option(help="The sequences, as in t1,flair.", show_default="the task's")]
+Classes = Annotated[str | None, Option(help="Names of 1, 2, ..., as in left_caudate,right_caudate.")]
 
 
 def command(name: str, *examples: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -55,13 +62,16 @@ def _options(
     "run-federation",
     "",
     "--site north=scans/north --site south=scans/south --compare",
+    "--site north=scans/north --channels t1 --classes left_caudate,right_caudate",
     "federation.yaml --out runs/ours",
     "--site ours=scans --start-from shipped",
 )
 def run_federation(
     file: Annotated[Path | None, Argument(help="A federation file.")] = None,
     site: Annotated[list[str] | None, Option(metavar="NAME=DIR", help="A site and its folder. Repeat it.")] = None,
-    task: Annotated[str | None, Option(help="tissue or stroke.", show_default="tissue")] = None,
+    task: TaskToTrain = None,
+    channels: Channels = None,
+    classes: Classes = None,
     preset: Annotated[str | None, Option(help="compact or paper.", show_default="compact")] = None,
     rounds: Annotated[int | None, Option(help="Rounds to run, at most.")] = None,
     patience: Annotated[int | None, Option(help="Stop after this many rounds in which the loss did not fall.")] = None,
@@ -81,6 +91,8 @@ def run_federation(
             file,
             sites=sites,
             task=task,
+            channels=_names(channels),
+            classes=_names(classes),
             preset=preset,
             rounds=rounds,
             patience=patience,
@@ -105,7 +117,7 @@ def segment(
     inputs: Annotated[list[Path], Argument(help="Image files, DICOM folders, case folders or folders of cases.")],
     out: Annotated[Path, Option(help="A folder for masks and volumes.csv or, for one case, the mask's file.")],
     model: Annotated[Path | None, Option(help="A run folder.", show_default="the shipped weights")] = None,
-    task: Annotated[str | None, Option(help="tissue or stroke.", show_default="the model's")] = None,
+    task: TaskOfModel = None,
     series: Annotated[
         str | None, Option(help="The DICOM series to take, by number or description, as in 5 or 3,7.")
     ] = None,
@@ -113,7 +125,7 @@ def segment(
     probabilities: Annotated[bool, Option("--probabilities", help="Also write each class's probability map.")] = False,
     threads: Threads = None,
 ) -> None:
-    """Label ventricular CSF (1), grey (2) and white matter (3) or, with a stroke model, penumbra (1) and core (2)."""
+    """Label ventricular CSF (1), grey (2) and white matter (3) or, with --model, that model's classes."""
     _import_nibabel_alone()
     results = fedpipeline.segment(
         inputs,
@@ -132,7 +144,9 @@ def segment(
 @command("evaluate", "mask.nii.gz label.nii.gz", "masks scans --json")
 def evaluate(
     predictions: Annotated[Path, Argument(help="A mask, or a folder of masks.")],
-    truth: Annotated[Path, Argument(help="A label, or a folder of labels with the same case names.")],
+    truth: Annotated[
+        Path, Argument(help="A label, a folder of labels with the same case names, or a federation file.")
+    ],
     classes: Annotated[
         str | None, Option(help="Names of 1, 2, ..., as in penumbra,core.", show_default="the masks' own")
     ] = None,
@@ -156,9 +170,9 @@ def evaluate(
 @command("check", "scans/north", "scans/north --task stroke", "federation.yaml")
 def check(
     path: Annotated[Path, Argument(metavar="DIR", help="A site's folder, or a federation file.")],
-    task: Annotated[str | None, Option(help="tissue or stroke.", show_default="tissue")] = None,
-    channels: Annotated[str | None, Option(help="Stroke's sequences, as in dwi,adc.", show_default="found")] = None,
-    classes: Annotated[str | None, Option(help="Names of 1, 2, ..., as in penumbra,core.")] = None,
+    task: TaskToTrain = None,
+    channels: Channels = None,
+    classes: Classes = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """List a site's cases, grids, label values and volumes, and every problem with its fix."""
@@ -227,7 +241,9 @@ def join(
 def label(
     folder: Annotated[Path | None, Argument(metavar="DIR", help="A site's folder. Labels are saved in it.")] = None,
     model: Annotated[Path | None, Option(help="A run folder.", show_default="the shipped weights")] = None,
-    task: Annotated[str | None, Option(help="tissue or stroke.", show_default="the model's")] = None,
+    task: TaskOfModel = None,
+    channels: Channels = None,
+    classes: Classes = None,
     port: Annotated[int, Option(help="The port, on loopback.")] = 8000,
     setup: Annotated[bool, Option("--setup", help="Install MONAI Label first, in an environment of its own.")] = False,
 ) -> None:
@@ -237,7 +253,7 @@ def label(
     if setup:
         print(f"MONAI Label is set up in {environment.set_up()}.", flush=True)
     if folder:
-        launch.launch(folder, model=model, task=task, port=port)
+        launch.launch(folder, model=model, task=task, channels=_names(channels), classes=_names(classes), port=port)
     if not setup:
         raise UsageError("Give a site's folder, or --setup.")
 
@@ -253,7 +269,12 @@ def main() -> None:
 
 
 def _import_nibabel_alone() -> None:
-    """Unless it is kept from it, nibabel imports pydicom, which adds a tenth to the time of `segment` on NIfTI."""
+    """Import nibabel without pydicom, which adds a tenth to the time of `segment` on NIfTI.
+
+    Nothing but a None in `sys.modules` does that. nibabel has no switch for it, and takes a class from pydicom as it is
+    imported, so a lazy module would load at once. The entry is gone before any other code or thread runs, and only the
+    command does this, never the Python interface.
+    """
     if "pydicom" not in sys.modules:
         sys.modules["pydicom"] = None  # type: ignore[assignment]
         import_module("nibabel")
@@ -282,12 +303,11 @@ def _show_case(result: "Segmentation") -> None:
 
     if result.series:
         print(f"{result.case}: took {result.series}", file=sys.stderr)
-    if result.mask:
-        print(f"{result.mask}: {in_words(result.volumes)}{' (done before)' * result.skipped}", flush=True)
+    if result.mask and result.task:
+        when = " (done before)" if result.skipped else ""
+        print(f"{result.mask}: {in_words(result.volumes, result.task)}{when}", flush=True)
     for path in result.others:
         print(path, flush=True)
     if result.problem:
-        print(
-            f"{result.case} failed{', though its mask is written' * bool(result.mask)}: {result.problem}",
-            file=sys.stderr,
-        )
+        written = ", though its mask is written" if result.mask else ""
+        print(f"{result.case} failed{written}: {result.problem}", file=sys.stderr)

@@ -14,8 +14,9 @@ from rich.console import Console
 from rich.table import Table
 
 from fedpipeline.federation.progress import Progress
-from fedpipeline.reporting.summary import closing_table
-from fedpipeline.tasks import title
+from fedpipeline.reporting.learned import unlearned_notice
+from fedpipeline.reporting.summary import MOST_COLUMNS, closing_table, task_of_run
+from fedpipeline.tasks import task_named
 
 if TYPE_CHECKING:
     from fedpipeline.datasets.inspection import Check
@@ -78,9 +79,14 @@ def progress_display() -> Iterator[Progress]:
 
 def show_run(metrics: Mapping[str, Any], path: Path) -> None:
     _show_table(*closing_table(metrics))
-    print(f"The run is in {path}." + " Pass it to `fedpipeline segment` as --model." * (path / "bundles").is_dir())
+    print(
+        f"The run is in {path}."
+        + (" Pass it to `fedpipeline segment` as --model." if (path / "bundles").is_dir() else "")
+    )
     for site, place in metrics.get("adapted_models", {}).items():
         print(f"For scans from {site}, pass {path / place}.")
+    if metrics["unlearned"]:
+        print(unlearned_notice(metrics["unlearned"], task_of_run(metrics)))
 
 
 def show_rehearsal(messages: Sequence[Mapping[str, Any]]) -> None:
@@ -91,7 +97,9 @@ def show_rehearsal(messages: Sequence[Mapping[str, Any]]) -> None:
 
 
 def show_evaluation(evaluation: "Evaluation") -> None:
-    cases = [*evaluation.cases.items(), *[("mean", evaluation.mean)] * (len(evaluation.cases) > 1)]
+    cases = list(evaluation.cases.items())
+    if len(cases) > 1:
+        cases.append(("mean", evaluation.mean))
     sections = [
         [
             [case, name, *(format(scores[key], style) for key, (_, style) in METRICS.items())]
@@ -104,6 +112,9 @@ def show_evaluation(evaluation: "Evaluation") -> None:
 
 def show_check(check: "Check") -> None:
     sites = list(dict.fromkeys(case.site for case in check.cases))
+    task = task_named(check.task, classes=check.classes)
+    drawn = list(dict.fromkeys([*check.classes, *(key for case in check.cases for key in case.volumes_ml)]))
+    in_columns = drawn if len(drawn) <= MOST_COLUMNS else []
     header = ["case", "use", "voxels", "mm", "axes", "skull", "brain mL", "label values"]
     sections = [
         [
@@ -114,8 +125,8 @@ def show_check(check: "Check") -> None:
                 "×".join(f"{mm:.2g}" for mm in case.spacing_mm),
                 case.axes,
                 *([("no", "yes")[case.skull], f"{case.brain_ml:.0f}"] if case.brain_ml is not None else ["", ""]),
-                " ".join(map(str, case.label_values[:8])) + " …" * (len(case.label_values) > 8),
-                *(f"{case.volumes_ml[name]:.1f}" if case.volumes_ml else "" for name in check.classes),
+                " ".join(map(str, case.label_values[:8])) + (" …" if len(case.label_values) > 8 else ""),
+                *(f"{case.volumes_ml[key]:.1f}" if key in case.volumes_ml else "" for key in in_columns),
                 "problem" if case.problems else "ok",
             ]
             for case in check.cases
@@ -125,9 +136,17 @@ def show_check(check: "Check") -> None:
     ]
     if sections:
         heading = f"{len(check.cases)} cases for {check.task}, with {', '.join(check.channels)}"
-        _show_table(heading, [*header, *(f"{title(name)} mL" for name in check.classes), ""], sections)
+        _show_table(heading, [*header, *(f"{task.title(key)} mL" for key in in_columns), ""], sections)
+    if sections and not in_columns:
+        rows = [[task.title(key), *(_volumes_at(site, key, check) for site in sites)] for key in drawn]
+        _show_table("The least and the greatest volume of each class, in mL", ["class", *sites], [rows])
     lines = [*(f"Note: {note}" for note in check.notes), *(f"Problem: {problem}" for problem in check.problems)]
-    print(*lines, *["No problems."] * (not check.problems), sep="\n")
+    print(*lines if check.problems else [*lines, "No problems."], sep="\n")
+
+
+def _volumes_at(site: str, key: str, check: "Check") -> str:
+    volumes = [case.volumes_ml[key] for case in check.cases if case.site == site and key in case.volumes_ml]
+    return f"{min(volumes):.2f} to {max(volumes):.2f}" if volumes else "not drawn"
 
 
 def _show_table(heading: str, header: Sequence[str], sections: Sequence[Sequence[Sequence[str]]]) -> None:

@@ -11,8 +11,7 @@ from fedpipeline.datasets.series_choice import UNFIT
 from fedpipeline.errors import InputError, each_of
 from fedpipeline.io.volume import Source, path_of
 from fedpipeline.tasks import Task
-
-STROKE_HINT = "For stroke, no weights are shipped: train some with `run-federation --task stroke`, and pass --model."
+from fedpipeline.tasks.labellings import Labelling, members_of
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,7 @@ class Case:
 
     name: str
     files: Mapping[str, Sequence[Source]]
-    values: Mapping[str, Sequence[int]] | None = None
+    values: Labelling | None = None
 
     @property
     def labelled(self) -> bool:
@@ -38,14 +37,14 @@ class Case:
         """As `scans`, but a lone file whose name says that it is another sequence is refused."""
         scans, (channel, pattern) = self.scans(task), next(iter(task.channels.items()))
         if len(scans) == 1 and not pattern and isinstance(scans[0], Path) and names_another_sequence(scans[0], channel):
-            hint = STROKE_HINT if task.name == "tissue" else "Give that sequence."
-            raise InputError(f"{scans[0]} is named as another sequence, but this model reads {channel}. {hint}")
+            raise InputError(f"{scans[0]} is named as another sequence, but this model reads {channel}. {task.hint}")
         return scans
 
-    def label(self, task: Task) -> Source | dict[str, Source]:
-        """A mask for each class if the case has such, or else its one label map."""
+    def label(self, task: Task, labelling: Labelling | None = None) -> Source | dict[str, Source]:
+        """A mask for each class that its site's `labelling` draws, if the case has such, or else its one label map."""
         if any(role.startswith(f"{LABEL}:") for role in self.files):
-            return {name: self._one(f"{LABEL}:{name}", f"*_{name}.nii.gz") for name in task.classes}
+            drawn = {name for key in labelling or task.classes for name in members_of(key)}
+            return {name: self._one(f"{LABEL}:{name}", f"*_{name}.nii.gz") for name in task.classes if name in drawn}
         return self._one(LABEL, "*_seg.nii.gz")
 
     def _one(self, role: str, pattern: str) -> Source:
@@ -69,7 +68,7 @@ def case_name(source: Source) -> str:
     return subject_in(path) or (folder_name(path.parent) if path.suffix else path.name)
 
 
-def named_apart(cases: Sequence[Case]) -> list[Case]:
+def with_distinct_names(cases: Sequence[Case]) -> list[Case]:
     """Name cases that share a name after the part of their paths that differs."""
     alike = defaultdict(list)
     for case in cases:
@@ -79,8 +78,8 @@ def named_apart(cases: Sequence[Case]) -> list[Case]:
     for case in cases:
         name = case.name
         if name.casefold() in shared:
-            apart = naming_parts(any_file(case).parent.relative_to(shared[name.casefold()]))
-            name = "_".join(dict.fromkeys([*apart, name]))
+            differing = naming_parts(any_file(case).parent.relative_to(shared[name.casefold()]))
+            name = "_".join(dict.fromkeys([*differing, name]))
         while seen[name.casefold()]:
             seen[name.casefold()] += 1
             name = f"{name}_{seen[name.casefold()]}"

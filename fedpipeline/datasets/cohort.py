@@ -1,7 +1,7 @@
 """A site's labelled subjects, split into training and validation."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -10,12 +10,14 @@ from typing import Any
 from fedpipeline.datasets.cases import Case
 from fedpipeline.datasets.file_names import person_in
 from fedpipeline.datasets.grouping import find_cases
+from fedpipeline.datasets.layouts import Description
 from fedpipeline.datasets.listing import Listing
 from fedpipeline.datasets.served_scans import sequences_of
 from fedpipeline.datasets.subjects import Subject, SubjectFiles, load_subject
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.io.volume import Source
 from fedpipeline.tasks import Task
+from fedpipeline.tasks.labellings import BACKGROUND, Labelling
 
 VALIDATION_SHARE = 0.2
 SIMULATED_MARK = "SIMULATED.txt"  # a site folder that holds this file has its scores marked
@@ -26,7 +28,7 @@ Record = dict[str, Any]
 class Cohort:
     """MONAI data lists: each record has a `name`, the files `image` and `label`, and the label's `values`.
 
-    A record whose files are in doubt has a `problem` instead, and so has a site that cannot train at all.
+    A record whose files are ambiguous has a `problem` instead, and so has a site that cannot train at all.
     `skipped` names the cases that have a scan or a label, but not both. Those with a scan are `unlabelled`.
     """
 
@@ -44,15 +46,16 @@ def find_cohort(
     *,
     train: Sequence[str] | None = None,
     validate: Sequence[str] | None = None,
-    values: Mapping[str, Sequence[int]] | None = None,
+    values: Labelling | None = None,
     listing: Listing | None = None,
 ) -> Cohort:
     """Split the labelled cases in `folder` by subject.
 
     A list that is not given takes the other subjects. With neither, a fifth of them, chosen by name
     alone so that every seed validates on the same, is kept for validation.
-    A subject's sessions stay together.
+    A subject's sessions stay together. `values` are the site's `labels`.
     """
+    values = site_labelling(folder, task, values)
     found = find_cases(folder, task, listing, strict=True)
     cases = {case.name: case for case in found if case.scanned(task) and case.labelled}
     unlabelled = [record_of(case, task) for case in found if case.scanned(task) and not case.labelled]
@@ -73,9 +76,16 @@ def find_cohort(
     )
 
 
-def record_of(case: Case, task: Task, values: Mapping[str, Sequence[int]] | None = None) -> Record:
+def site_labelling(folder: Path, task: Task, values: Labelling | None) -> Labelling | None:
+    """What a site's `labels` say. Where they name the background alone, the classes have their usual values."""
+    if values and values.keys() == {BACKGROUND}:
+        return {**(Description.of(folder).values(task) or task.usual_labels), **values}
+    return values
+
+
+def record_of(case: Case, task: Task, values: Labelling | None = None) -> Record:
     try:
-        label = {"label": case.label(task), "values": values or case.values} if case.labelled else {}
+        label = {"label": case.label(task, values), "values": values or case.values} if case.labelled else {}
         return {"name": case.name, "image": case.scans(task), **label}
     except InputError as error:
         return {"name": case.name, "problem": str(error)}

@@ -1,25 +1,22 @@
 """What a file's name says: its role in a case, and the subject that it belongs to."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from fedpipeline.errors import InputError
 from fedpipeline.io.volume import without_suffix
 from fedpipeline.tasks import Task
+from fedpipeline.tasks.sequences import SEPARATORS, SEQUENCES, T1, kind_of, spellings_of
 
 LABEL = "label"  # the role of a map of all classes; that of one class's mask is "label:<class>"
 LABEL_WORDS = "d?seg|segmentation|labels?|mask|msk|truth|gt|lesion|ot"
 LABEL_FOLDERS = {"labels", "labelstr", "labelsts", "masks", "mergedlabels"}
 SORTING_FOLDERS = LABEL_FOLDERS | {"images", "imagestr", "imagests", "scans", "anat", "dwi", "perf", "dicom"}
 STRIPPED_WORDS = "brain|stripped|ss"
-T1_WORDS = "t1w?|image|img|scan|mri|mprage|brain|stripped"
-NOT_T1_WORDS = (
-    "t1c|t2w?|flair|pdw?|dwi|adc|tmax|ttp|cbf|cbv|bold|ct|brain_?mask|probseg|defacemask|t2starw?|t[12]map|swi|angio"
-    "|sbref|epi|asl|m0scan|phasediff|fieldmap|magnitude[12]"
-)
+T1_WORDS = f"{T1.spellings}|image|img|scan|mri|brain|stripped"  # a file that names no sequence is taken for a T1
+NO_SCAN_WORDS = "brain_?mask|probseg|defacemask"
 SPES_WRAPPING = re.compile(r"^VSD\.\w+\.XX\.O\.(?:MR_)?(\w+).*")  # the numbers differ within a case
-SEPARATORS = "-_. "
 
 
 def stem(path: Path) -> str:
@@ -43,7 +40,18 @@ def subject_in(path: Path) -> str:
 def names_another_sequence(path: Path, channel: str) -> bool:
     """Whether the name ends in a known sequence other than `channel`, as `01_T2w_brain.nii.gz` does for a T1."""
     text = before(STRIPPED_WORDS, stem(path)) or stem(path)
-    return before(NOT_T1_WORDS, text) is not None and before(_word(channel), text) is None
+    if before(channel_words(channel), text) is not None:
+        return False
+    others = [kind.spellings for kind in SEQUENCES if kind is not kind_of(channel)]
+    return before("|".join([NO_SCAN_WORDS, *others]), text) is not None
+
+
+def channel_words(channel: str, channels: Iterable[str] = ()) -> str:
+    """A regular expression for a channel's names: all of its sequence's, unless another of `channels` shares that."""
+    kind = kind_of(channel)
+    if kind is None or any(other != channel and kind_of(other) is kind for other in channels):
+        return spellings_of(channel)
+    return kind.spellings
 
 
 def person_in(case: str) -> str:
@@ -65,6 +73,14 @@ class Naming:
         )
         patterns = {role: _compiled(pattern) for role, pattern in {**labels, **task.channels}.items() if pattern}
         self.task = task
+        # Files named after tissues are other tools' probability maps, so only users' own classes may have a mask each.
+        own = [] if task.fixed_classes else sorted(task.classes, key=len, reverse=True)
+        self.mask_words = {name: spellings_of(name) for name in own}
+        self.words = {name: channel_words(name, task.channels) for name in sorted(task.channels, key=len, reverse=True)}
+        # A lone channel is any image that names no other sequence, if it is a T1 or no file carries its name.
+        self.takes_any_name = len(task.channels) == 1 and (
+            kind_of(next(iter(task.channels))) is T1 or not any(map(self._by_channel_name, files))
+        )
         self.patterns = {role: p for role, p in patterns.items() if any(p.search(f.as_posix()) for f in files)}
         if strict and (unused := [role for role in patterns if role not in self.patterns]):
             pattern = {**labels, **task.channels}[unused[0]]
@@ -86,27 +102,34 @@ class Naming:
         text, folders = stem(path), {folder.lower() for folder in path.parent.parts}
         if before("brain[-_]?mask", text) is not None:
             return None
-        for name in self.task.classes if self.task.name == "stroke" else ():
-            rest = before(_word(name), subject_in(path))
+        subject = subject_in(path)
+        for name, words in self.mask_words.items():
+            rest = before(words, subject) if _letters_end(subject, name) else None
             if f"{name}label".lower() in folders or (rest is not None and len(self.task.classes) > 1):
                 return f"{LABEL}:{name}", rest or ""
         if before(LABEL_WORDS, text) is not None or LABEL_FOLDERS & folders:
-            return LABEL, subject_in(path)
+            without_channel = before("|".join(self.words.values()), subject) if self.words else None
+            return LABEL, subject if without_channel is None else without_channel
         return None
 
     def _as_channel(self, path: Path) -> tuple[str, str] | None:
-        if self.task.name == "tissue":
-            [channel] = self.task.channels
-            return None if names_another_sequence(path, channel) else (channel, subject_in(path))
-        for name in sorted(self.task.channels, key=len, reverse=True):  # z_adc before adc
+        if not self.takes_any_name:
+            return self._by_channel_name(path)
+        [channel] = self.task.channels
+        return None if names_another_sequence(path, channel) else (channel, subject_in(path))
+
+    def _by_channel_name(self, path: Path) -> tuple[str, str] | None:
+        """Longer names are tried first, so that `z_adc` is not taken for `adc`."""
+        for name, words in self.words.items():
             for text in (stem(path), before(STRIPPED_WORDS, stem(path)) or ""):
-                if (rest := before(_word(name), text)) is not None:
+                if (rest := before(words, text)) is not None:
                     return name, rest
         return None
 
 
-def _word(name: str) -> str:
-    return re.escape(name).replace("_", f"[{SEPARATORS}]?")
+def _letters_end(text: str, name: str) -> bool:
+    """A quick test of whether `text` can end in `name`, which spares a task of many classes their patterns."""
+    return re.sub(f"[{SEPARATORS}]", "", text).lower().endswith(name.replace("_", "").lower())
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fedpipeline.datasets.cases import Case, folder_name, named_apart, naming_parts
-from fedpipeline.datasets.file_names import LABEL, SEPARATORS, SORTING_FOLDERS, Naming
+from fedpipeline.datasets.cases import Case, folder_name, naming_parts, with_distinct_names
+from fedpipeline.datasets.file_names import LABEL, SORTING_FOLDERS, Naming
 from fedpipeline.datasets.layouts import Description, Named, with_bids_entities, with_numbered_channels
 from fedpipeline.datasets.listing import Listing
 from fedpipeline.datasets.scan_index import ScanIndex
@@ -16,6 +16,7 @@ from fedpipeline.errors import InputError
 from fedpipeline.io.annotations import FINAL, identifier, tag_of
 from fedpipeline.io.volume import Source, image_suffix, path_of
 from fedpipeline.tasks import Task
+from fedpipeline.tasks.sequences import SEPARATORS
 
 
 def find_cases(
@@ -60,7 +61,7 @@ def find_cases(
         subject = min(subjects - {""}, key=len, default="") if "" not in subjects or not place else ""
         name = next(filter(None, map(names.get, group)), None) or subject or folder_name(folder.joinpath(*place))
         cases.append(Case(name, dict(roles), description.values(task)))
-    return sorted(_with_submitted(named_apart(cases), submitted, task), key=lambda case: case.name)
+    return sorted(_with_submitted(with_distinct_names(cases), submitted, task), key=lambda case: case.name)
 
 
 def _conversions(study: Study, folder: Path, scans: Mapping[Path, str]) -> list[Path]:
@@ -97,7 +98,7 @@ def _with_submitted(cases: Sequence[Case], labels: Sequence[Path], task: Task) -
 
 
 def _by_subject(named: Named, *, loosely: bool) -> list[list[Path]]:
-    """Join the files that name one subject: from any folders if that leaves no doubt, or else within each.
+    """Join the files that name one subject: from any folders if that is unambiguous, or else within each.
 
     `loosely`, a name also joins the longest that starts it, since a pattern's `*` may take in more than the subject.
     """

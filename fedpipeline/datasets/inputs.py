@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fedpipeline.datasets.cases import STROKE_HINT, Case, any_file, case_name, named_apart
+from fedpipeline.datasets.cases import Case, any_file, case_name, with_distinct_names
 from fedpipeline.datasets.file_names import LABEL, Naming
 from fedpipeline.datasets.grouping import find_cases
 from fedpipeline.datasets.listing import Listing
@@ -14,7 +14,7 @@ from fedpipeline.tasks import Task
 
 
 def find_scans(inputs: Sequence[Path], task: Task, *, series: str | None = None) -> list[Case]:
-    """The cases that files, case folders and folders of cases stand for, each once and named apart.
+    """The cases that files, case folders and folders of cases stand for, each once and with a name of its own.
 
     A DICOM file stands for its series.
     """
@@ -34,10 +34,9 @@ def find_scans(inputs: Sequence[Path], task: Task, *, series: str | None = None)
     for path, found in sources.items():
         if not (scanned := [case for case in found if case.scanned(task)]):
             wanted = ", ".join(pattern or f"*_{name}.nii.gz" for name, pattern in task.channels.items())
-            hint = STROKE_HINT if task.name == "tissue" else ""
-            raise UsageError(f"{path} holds no DICOM series, and no scan like {wanted}. {hint}".strip())
+            raise UsageError(f"{path} holds no DICOM series, and no scan like {wanted}. {task.hint}")
         cases |= {any_file(case): case for case in scanned}
-    return named_apart(list(cases.values()))
+    return with_distinct_names(list(cases.values()))
 
 
 def _one_case_each(files: Sequence[Path], task: Task) -> dict[Path, list[Case]]:

@@ -4,20 +4,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 from nibabel import orientations
 
 from fedpipeline.datasets.cohort import Cohort, Record, load_record, scans_of
 from fedpipeline.datasets.subjects import Subject
+from fedpipeline.datasets.summaries import SiteSummary, class_notes, class_problems, summarise
 from fedpipeline.errors import InputError
 from fedpipeline.io.labels import read_label
 from fedpipeline.io.volume import read_volume
 from fedpipeline.machine import usable_threads
 from fedpipeline.parallel import side_by_side
 from fedpipeline.preprocessing.conform import Geometry, conform
-from fedpipeline.preprocessing.scan_checks import brain_ml, size_doubt, t1_doubt
-from fedpipeline.tasks import Task, title
+from fedpipeline.preprocessing.scan_checks import brain_ml, size_problem, t1_problem
+from fedpipeline.tasks import Task
 
 
 @dataclass
@@ -49,6 +51,21 @@ class Check:
     notes: list[str]
 
 
+@dataclass(frozen=True)
+class Inspection:
+    """A `check`, and a summary of each site that passed it. The `subjects` are not read again while it is held."""
+
+    check: Check
+    summaries: dict[str, SiteSummary]
+    subjects: list[Subject]
+
+    def require_sound(self) -> Self:
+        """Raise one error that lists every problem, if there is any."""
+        if self.check.problems:
+            raise InputError("\n".join(self.check.problems))
+        return self
+
+
 def inspect(
     cohorts: Mapping[str, Cohort],
     task: Task,
@@ -56,11 +73,10 @@ def inspect(
     everything: bool = False,
     all_classes: bool = True,
     threads: int | None = None,
-) -> tuple[Check, list[Subject]]:
+) -> Inspection:
     """Check the labelled cases or, with `everything`, also list label values and read the scans that have no label.
 
     `all_classes` requires that each class is trained on, which one site of several need not do.
-    The subjects need not be read again while the caller holds them.
     """
     listed = [
         (CheckedCase(site, record["name"], use), record)
@@ -85,37 +101,31 @@ def inspect(
             notes.append(f"{site}: skipping the cases that lack a scan or a label: {', '.join(cohort.skipped)}.")
         if cohort.train and not cohort.validate:
             notes.append(f"{site} trains, but has no subject for validation.")
-    if task.name == "tissue":
-        notes += _judge_sizes(loaded)
-    notes += _judge_copies(loaded)
-    problems = [problem for case in cases for problem in case.problems]
+    if task.checks.whole_t1:
+        notes += _check_sizes(loaded)
+    notes += _check_copies(loaded)
+    # Training passes over a scan without a label, so what is wrong with one stops nothing.
+    notes += [problem for case in cases if case.use == "skipped" for problem in case.problems]
+    problems = [problem for case in cases if case.use != "skipped" for problem in case.problems]
     problems += [cohort.problem for cohort in cohorts.values() if cohort.problem]
-    if all_classes and not problems:
-        problems = [
-            f"No training label marks any {title(name)}. Check the `classes`, and the sites' `labels`."
-            for name in task.classes
-            if not any(case.volumes_ml[name] for case in cases if case.use == "train")
-        ]
+    summaries = {}
+    if not problems:
+        for site in cohorts:
+            summaries[site] = summarise(
+                [each for case, each in loaded if (case.site, case.use) == (site, "train")], task
+            )
+        problems = list(class_problems(summaries, task)) if all_classes else []
+        notes += [] if problems else class_notes(summaries, task)
     check = Check(task.name, list(task.channels), list(task.classes), cases, problems, notes)
-    return check, [subject for _, subject in loaded]
-
-
-def require_sound(
-    cohorts: Mapping[str, Cohort], task: Task, *, all_classes: bool = True, threads: int | None = None
-) -> tuple[list[str], list[Subject]]:
-    """The notes and the subjects, or one error that lists every problem."""
-    check, subjects = inspect(cohorts, task, all_classes=all_classes, threads=threads)
-    if check.problems:
-        raise InputError("\n".join(check.problems))
-    return check.notes, subjects
+    return Inspection(check, summaries, [subject for _, subject in loaded])
 
 
 def _read(case: CheckedCase, record: Record, task: Task, *, list_values: bool) -> Subject | None:
     if "label" not in record and "problem" not in record:
         image, geometry = conform(scans := [read_volume(source) for source in scans_of(record, task)], task)
         _describe(case, image, geometry)
-        if task.name == "tissue" and (doubt := t1_doubt(image, geometry)):
-            raise InputError(f"{scans[0]}: {doubt}")
+        if task.checks.whole_t1 and (problem := t1_problem(image, geometry)):
+            raise InputError(f"{scans[0]}: {problem}")
         return None
     if list_values and (label := record.get("label")):
         with suppress(InputError):  # loading the subject names it
@@ -134,17 +144,17 @@ def _describe(case: CheckedCase, image: np.ndarray, geometry: Geometry) -> None:
     case.skull, case.brain_ml = geometry.extracted, brain_ml(image, geometry)
 
 
-def _judge_sizes(loaded: Sequence[tuple[CheckedCase, Subject]]) -> Iterator[str]:
+def _check_sizes(loaded: Sequence[tuple[CheckedCase, Subject]]) -> Iterator[str]:
     """An odd size among usual ones is a wrong header. Where all are odd, they may be infants' or parts of brains."""
-    odd = [(case, subject, doubt) for case, subject in loaded if (doubt := size_doubt(case.brain_ml or 0))]
+    odd = [(case, subject, problem) for case, subject in loaded if (problem := size_problem(case.brain_ml or 0))]
     if odd and len(odd) == len(loaded):
         yield "No brain here has a child's or an adult's size. If it should, check the voxel size in the headers."
         return
-    for case, subject, doubt in odd:
-        case.problems.append(f"{subject.files.scans[0]}: {doubt}")
+    for case, subject, problem in odd:
+        case.problems.append(f"{subject.files.scans[0]}: {problem}")
 
 
-def _judge_copies(loaded: Sequence[tuple[CheckedCase, Subject]]) -> Iterator[str]:
+def _check_copies(loaded: Sequence[tuple[CheckedCase, Subject]]) -> Iterator[str]:
     """Conformed copies are equal, whatever their format, axis order and scale."""
     seen: dict[tuple[int, ...], list[tuple[str, object, np.ndarray]]] = defaultdict(list)
     for case, subject in sorted(loaded, key=lambda pair: pair[0].use):

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from fedpipeline.datasets.file_names import LABEL, stem
+from fedpipeline.datasets.file_names import LABEL, channel_words, stem
 from fedpipeline.errors import InputError
-from fedpipeline.tasks import Task, meant
+from fedpipeline.tasks import Task
+from fedpipeline.tasks.classes import class_meant
+from fedpipeline.tasks.sequences import T1, kind_of
 
 Named = dict[Path, tuple[str, str]]  # each file's role and subject
 NUMBERED = re.compile(r"(.+)_(00\d\d)")
@@ -43,7 +45,7 @@ class Description:
 
     def values(self, task: Task) -> dict[str, list[int]] | None:
         """Each class's label values, if every class is named."""
-        values = {known: each for name, each in self.labels.items() if (known := meant(name, task.usual_labels))}
+        values = {known: each for name, each in self.labels.items() if (known := class_meant(name, task.usual_labels))}
         usable = all(0 <= value < 2**16 for each in values.values() for value in each)
         return values if usable and set(task.classes) <= set(values) else None
 
@@ -55,7 +57,7 @@ def with_numbered_channels(files: Iterable[Path], named: Named, description: Des
     firsts = {match[1] for match in matches.values() if match and int(match[2]) == 0}
     if not all(match and match[1] in firsts and match[0] not in labelled for match in matches.values()):
         return named
-    roles = {number: meant(name, task.channels) for number, name in description.channels.items()}
+    roles = {number: _channel_meant(name, task) for number, name in description.channels.items()}
     if not any(roles.values()) and (not roles or len(roles) == len(task.channels) == 1):
         roles = dict(enumerate(task.channels))
     numbered = {path: (role, m[1]) for path, m in matches.items() if m and (role := roles.get(int(m[2])))}
@@ -81,6 +83,15 @@ def with_bids_entities(named: Named) -> Named:
         fitting = [name for name, theirs in scans[own["sub"]].items() if own.items() <= theirs.items()]
         kept[path] = role, fitting[0] if len(fitting) == 1 else subject
     return kept
+
+
+def _channel_meant(text: str, task: Task) -> str | None:
+    """The channel that a `dataset.json` calls `text`. The Decathlon calls a T1 just "MRI"."""
+    for name in task.channels:
+        unspecific = "|mri?" if kind_of(name) is T1 else ""
+        if re.fullmatch(channel_words(name, task.channels) + unspecific, text.strip(), re.IGNORECASE):
+            return name
+    return None
 
 
 def _in_images(path: Path, description: Description) -> bool:

@@ -11,23 +11,12 @@ from pathlib import Path
 from fedpipeline.datasets.file_names import SORTING_FOLDERS
 from fedpipeline.io.dicom_series import Series
 from fedpipeline.tasks import Task
+from fedpipeline.tasks.sequences import CONTRAST_AGENT, T1, T1_WITH_CONTRAST, kind_described, kind_of
 
 UNFIT = "unfit"  # the role of all series of a study that lacks one for a channel
 FEWEST_SLICES = 6
 SURVEY = r"locali[sz]er|scout|survey|\bloc\b|3 ?plane|calib"
-CONTRAST = r"\+ ?c\b|\b(post|gd|gad\w*|km|ce|contrast)\b"
 NOT_MAGNITUDE = {"PHASE", "REAL", "IMAGINARY", "P", "R", "I"}  # enhanced DICOM's words, and older files' letters
-# What a description says, the first that fits. A derived map comes before the scan that it is named after.
-SEQUENCES = {
-    "tmax": r"\bt ?max",
-    "ttp": r"\bttp\b|time to peak",
-    "other": r"cbf|cbv|\b(mtt|fa(?! \d)|eadc|exp|swi|tof|asl|phase)\b|angio|bold|fmri|perf|field ?map",
-    "adc": r"\bd?adc|apparent",
-    "dwi": r"dwi|diff|trace|\bdti|b ?1000",
-    "t1": r"t1|mp2? ?rage|spgr|bravo|\btf[el]",
-    "flair": r"flair|dark fluid",
-    "t2": r"t2|\bpd\b|stir",
-}
 
 
 @dataclass
@@ -105,7 +94,7 @@ def _is(series: Series, word: str) -> bool:
 
 def _fitting(series: Sequence[Series], channel: str, pattern: str | None, task: Task) -> list[Series]:
     matching = [each for each in series if pattern and fnmatchcase(each.description.lower(), pattern.lower())]
-    return matching or [each for each in series if _sequence(each, task) == channel.lower()]
+    return matching or [each for each in series if _sequence(each, task) == _sequence_name(channel)]
 
 
 def _best(fitting: Sequence[Series]) -> list[Series]:
@@ -122,7 +111,7 @@ def _best(fitting: Sequence[Series]) -> list[Series]:
 
 
 def _has_contrast(series: Series) -> bool:
-    return bool(re.search(CONTRAST, _text(series)))
+    return bool(re.search(CONTRAST_AGENT, _text(series)))
 
 
 def _text(series: Series) -> str:
@@ -131,7 +120,20 @@ def _text(series: Series) -> str:
     return re.sub(r"[^a-z0-9+]+", " ", words.lower())
 
 
+def _sequence_name(channel: str) -> str:
+    return kind.name if (kind := kind_of(channel)) else channel.lower()
+
+
 def _sequence(series: Series, task: Task) -> str | None:
-    own = {name.lower(): rf"\b{name.lower().replace('_', ' ?')}\b" for name in task.channels}
-    words = {name: word for name, word in own.items() if name not in SEQUENCES} | SEQUENCES
-    return next((name for name, word in words.items() if re.search(word, _text(series))), None)
+    """The name of the sequence that a series is, or None if its description does not say.
+
+    A channel that descriptions have no words for is found by its own name.
+    """
+    text, kinds = _text(series), {name: kind_of(name) for name in task.channels}
+    for name, kind in kinds.items():
+        if not (kind and kind.description) and re.search(rf"\b{name.lower().replace('_', ' ?')}\b", text):
+            return _sequence_name(name)
+    described = kind_described(text)
+    if described is T1 and _has_contrast(series) and T1_WITH_CONTRAST in kinds.values():
+        return T1_WITH_CONTRAST.name
+    return described.name if described else None

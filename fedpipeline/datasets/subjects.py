@@ -8,15 +8,18 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from fedpipeline.datasets.disk_arrays import Spilled, spill
+from fedpipeline.datasets.label_checks import DrawnClass, drawn_classes, label_problem
 from fedpipeline.errors import InputError, each_of
-from fedpipeline.io.labels import LabelFiles, laid_on, read_class_maps
+from fedpipeline.io.labels import Label, LabelFiles
 from fedpipeline.io.volume import Source, Volume, files_of, read_volume
 from fedpipeline.preprocessing.brain_extraction import find_brain
+from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.common_grid import on_first_grid
-from fedpipeline.preprocessing.conform import Geometry, conform, conform_label
-from fedpipeline.tasks import TISSUES, Task, title
+from fedpipeline.preprocessing.conform import Geometry, conform, conform_label, conformed_shape
+from fedpipeline.tasks import Task
+from fedpipeline.tasks.labellings import Labelling
 
-MOST_OUTSIDE = 0.3  # the share of a tissue label that may lie outside the brain
+MOST_FOCUS_VOXELS = 2**16  # that are kept of a class, to centre patches on
 
 
 @dataclass(frozen=True)
@@ -26,35 +29,34 @@ class SubjectFiles:
     task: Task
     scans: Sequence[Source]
     label: LabelFiles
-    values: Mapping[str, Sequence[int]]
+    values: Labelling
 
-    def read(self) -> tuple[list[Volume], np.ndarray]:
-        """It tries every file, so that one error names all that are wrong."""
-        *scans, maps = each_of(
-            lambda part: (
-                read_class_maps(self.label, self.task.classes, self.values) if part is None else read_volume(part)
-            ),
+    def read(self) -> tuple[list[Volume], np.ndarray, tuple[int, ...]]:
+        """The scans, the label on their grid, and its groups. It tries every file, so one error names all faults."""
+        *scans, label = each_of(
+            lambda part: Label.read(self.label, self.task.classes, self.values) if part is None else read_volume(part),
             [*self.scans, None],
         )
-        return scans, laid_on(maps, scans[0])  # type: ignore[arg-type, return-value]
+        assert isinstance(label, Label)
+        return scans, label.laid_on(scans[0]), label.groups  # type: ignore[arg-type, return-value]
 
 
 class Subject:
     """`image` (channel, X, Y, Z) and `label` are conformed. The label holds a model's output channels.
 
-    Its arrays wait on disk, and are mapped when they are asked for.
+    `groups` gives, for each output channel, the one that stands for it in the label, and `drawn` describes each class
+    or group of classes that the label shows. The arrays wait on disk, and are mapped when they are asked for.
     """
 
     def __init__(self, files: SubjectFiles) -> None:
-        scans, truth = files.read()
+        scans, truth, self.groups = files.read()
         image, geometry = conform(scans, files.task)
         label = conform_label(truth, geometry)
         self.files, self.shape = files, label.shape
         self.geometry: Geometry = geometry
-        counts = [np.count_nonzero(truth == channel) for channel in range(1, len(files.task.classes) + 1)]
-        self.volumes_ml = dict(zip(files.task.classes, np.multiply(counts, scans[0].voxel_ml).tolist(), strict=True))
-        if files.task.name == "tissue":
-            self._check_tissues(image[0], label)
+        self.drawn: dict[str, DrawnClass] = drawn_classes(truth, image[0], label, geometry, self.groups, files.task)
+        if problem := label_problem(self.drawn, image[0], label, geometry, files.task):
+            raise InputError(f"{files.label} (the label of {files.scans[0]}) {problem}")
         self._image, self._label = spill(image), spill(label)
 
     @property
@@ -66,9 +68,9 @@ class Subject:
         return self._label.view()
 
     @property
-    def rarest_voxels(self) -> np.ndarray:
-        """Indices (n, 3) of the smallest class that is present."""
-        return self._rarest_voxels.view()
+    def volumes_ml(self) -> dict[str, float]:
+        """The volume of each class, or group of classes, that is drawn."""
+        return {key: each.ml for key, each in self.drawn.items()}
 
     @property
     def truth(self) -> np.ndarray:
@@ -81,36 +83,29 @@ class Subject:
         return self._references[1].view()
 
     @cached_property
-    def _rarest_voxels(self) -> Spilled:
-        counts = np.bincount(self.label.ravel(), minlength=2)[1:]
-        return spill(np.argwhere(self.label == 1 + np.where(counts, counts, np.inf).argmin()).astype(np.int16))
+    def class_voxels(self) -> list[Spilled]:
+        """Indices (n, 3) of the voxels of each class that is present, the smallest class first."""
+        found = []
+        for part in sorted(filter(None, ClassMaps.of_label(self.label).parts), key=lambda part: part.values.sum()):
+            voxels = np.argwhere(part.values)
+            kept = voxels[:: -(-len(voxels) // MOST_FOCUS_VOXELS)] + [side.start for side in part.box]
+            found.append(spill(kept.astype(np.int16)))
+        return found
+
+    def is_conformed_for(self, task: Task) -> bool:
+        """Whether a task that differs from its own only in geometry would give the same arrays."""
+        geometry = self.geometry
+        if task.remove_skull != self.files.task.remove_skull and (task.remove_skull or geometry.extracted):
+            return False
+        return conformed_shape(geometry.box, geometry.spacing, task) == self.shape
 
     @cached_property
     def _references(self) -> list[Spilled]:
-        task, (scans, truth) = self.files.task, self.files.read()
+        task, (scans, truth, _) = self.files.task, self.files.read()
         if not task.rule:
             return [spill(truth)]
-        brain = find_brain(scans[0], task.name).mask
-        return [spill(truth), spill(task.by_rule(on_first_grid(list(task.channels), scans, brain)) & brain)]
-
-    def _check_tissues(self, image: np.ndarray, label: np.ndarray) -> None:
-        files, brightness = self.files, {}
-        for channel, name in enumerate(files.task.classes, 1):
-            if (inside := image[label == channel]).size:
-                brightness[name] = np.median(inside)
-            elif name != "csf":
-                raise InputError(f"{files.label} marks no {title(name)}. Check the file and the site's `labels`.")
-        covered = np.count_nonzero(image[label > 0]) * self.geometry.voxel_ml
-        if covered < (1 - MOST_OUTSIDE) * sum(self.volumes_ml.values()):
-            raise InputError(
-                f"{files.label} marks much outside the brain in {files.scans[0]}. Check that they belong together."
-            )
-        found = sorted(brightness, key=lambda name: brightness[name])
-        if found != sorted(brightness, key=lambda name: TISSUES[name]):
-            raise InputError(
-                f"{files.label} does not fit a T1: from dark to bright it marks {', '.join(map(title, found))}. "
-                f"Check that {files.scans[0]} is a T1, and give swapped values under the site's `labels`."
-            )
+        brain = find_brain(scans[0], task).mask
+        return [spill(truth), spill(task.by_rule(on_first_grid(task, scans, brain)) & brain)]
 
 
 _in_use: WeakValueDictionary[tuple[object, ...], Subject] = WeakValueDictionary()
@@ -118,13 +113,15 @@ _in_use: WeakValueDictionary[tuple[object, ...], Subject] = WeakValueDictionary(
 
 def load_subject(files: SubjectFiles) -> Subject:
     """Read and check a subject. While it is in use, every bundle that asks for it gets the same copy."""
+    task = files.task
     labels = files.label.values() if isinstance(files.label, Mapping) else [files.label]
     paths = [path for source in (*files.scans, *labels) for path in files_of(source)]
     key = (
-        repr(files.task),
+        (task.name, *task.classes, task.rule, task.scale_floor),
+        tuple((name, task.scaling_of(name)) for name in task.channels),
         repr(files.values),
         *((path, path.is_file() and path.stat().st_mtime_ns) for path in paths),
     )
-    if (subject := _in_use.get(key)) is None:
-        subject = _in_use.setdefault(key, Subject(files))  # another thread may have read it meanwhile
+    if (subject := _in_use.get(key)) is None or not subject.is_conformed_for(task):
+        subject = _in_use[key] = Subject(files)
     return subject

@@ -14,7 +14,7 @@ class Request:
     """What a site is to do with `models`: train them, recompute their batch-norm statistics, or validate them.
 
     `widths` gives the bundles whose layers have grown, and `frozen` the modules to hold still.
-    `proximal` is the weight of FedProx's term.
+    `proximal` is the weight of FedProx's term. A `final` validation also finds out whether every class was learned.
     """
 
     action: Action
@@ -24,6 +24,7 @@ class Request:
     frozen: Mapping[str, Sequence[str]] = field(default_factory=dict)
     proximal: float = 0.0
     fresh_optimizers: bool = False
+    final: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,9 +39,11 @@ class Rounds:
             history.append(record)
             yield state, history
 
-    def validate(self, state: State) -> dict[str, Scores]:
+    def validate(self, state: State, *, final: bool = False) -> dict[str, Scores]:
         """Each answering site's scores for the models that the strategy would send it."""
-        requests = {site: replace(self.strategy.request(state, site), action="evaluate") for site in self.sites}
+        requests = {
+            site: replace(self.strategy.request(state, site), action="evaluate", final=final) for site in self.sites
+        }
         replies = self.transport.exchange(requests, deadline=self.deadline)
         self._require_quorum(state, {site: why for site, why in replies.items() if isinstance(why, str)})
         return {site: reply.scores for site, reply in replies.items() if isinstance(reply, Reply)}

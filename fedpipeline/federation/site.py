@@ -16,6 +16,7 @@ from fedpipeline.datasets.cohort import Cohort
 from fedpipeline.federation.messages import Models, Reply, Request, Scores
 from fedpipeline.training.bundle import Bundle, complete, without_copy
 from fedpipeline.training.trainers.base import SliceTrainer
+from fedpipeline.training.validation import training_dice
 from fedpipeline.training.weights import copy_of, read_tensors, write_tensors
 
 _building = Lock()  # MONAI builds networks from the global random state
@@ -81,7 +82,7 @@ class Site(ClientAlgo):
             self.initialize({"widths": widths})
         data = ExchangeObject(weights=request.models, weight_type=WeightType.WEIGHTS)
         if request.action == "evaluate":
-            return Reply(scores=self.evaluate(data).metrics, seconds=time.monotonic() - started)
+            return Reply(scores=self.evaluate(data, vars(request)).metrics, seconds=time.monotonic() - started)
         if request.action == "train":
             self.train(data, vars(request))
         else:
@@ -135,10 +136,18 @@ class Site(ClientAlgo):
         return ExchangeObject(weights=weights, weight_type=WeightType.WEIGHTS, metrics=scores, statistics=samples)
 
     def evaluate(self, data: ExchangeObject, extra: dict[str, Any] | None = None) -> ExchangeObject:
+        """Each bundle's scores on the validation subjects. With `extra["final"]`, also those of `training_dice`."""
         scores: Scores = {}
+        models = {name: complete(name, data.weights or {}) for name in self.algos}
         if self.cohort.validate:
             for name, algo in self.algos.items():
-                scores[name] = dict(algo.evaluate(ExchangeObject(weights=complete(name, data.weights or {}))).metrics)
+                scores[name] = dict(algo.evaluate(ExchangeObject(weights=models[name])).metrics)
+        if (extra or {}).get("final"):
+            name, trainer = list(self.trainers.items())[-1]
+            trainer.network.load_state_dict(models[name])
+            validated, evaluator = scores.get(name, {}), self.algos[name].evaluator
+            assert evaluator
+            scores[name] = validated | training_dice(evaluator, trainer.data_loader.subjects, validated)
         return ExchangeObject(metrics=scores)
 
     def abort(self, extra: dict[str, Any] | None = None) -> None:

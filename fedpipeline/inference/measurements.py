@@ -9,24 +9,38 @@ import numpy as np
 
 from fedpipeline.errors import UsageError
 from fedpipeline.storage import locked, write_text
-from fedpipeline.tasks import TISSUES, Task, title
+from fedpipeline.tasks import Task
 
-WHOLE_BRAIN = "whole_brain"
-MISMATCH = "mismatch_ratio"
+FEW_CLASSES = 8  # with more, it is faster to leave out the background before counting
 
 
 def measure(mask: np.ndarray, task: Task, voxel_ml: float) -> dict[str, float]:
-    """mL per class; for all three tissues, their sum; and for a core, the whole lesion's volume over its own."""
-    volumes = {name: int(np.count_nonzero(mask == value)) * voxel_ml for name, value in task.values.items()}
-    if task.name == "tissue" and volumes.keys() == TISSUES.keys():
-        volumes[WHOLE_BRAIN] = sum(volumes.values())
-    if "penumbra" in volumes and volumes.get("core"):
-        volumes[MISMATCH] = (volumes["penumbra"] + volumes["core"]) / volumes["core"]
+    """The mL of each class, then those of the task's sums and ratios that its classes allow."""
+    flat = mask.ravel("K")
+    labelled = flat[flat > 0] if len(task.classes) > FEW_CLASSES else flat
+    volumes = {name: int(np.count_nonzero(labelled == value)) * voxel_ml for name, value in task.values.items()}
+    for name, parts in task.sums.items():
+        if set(parts) <= set(task.classes):
+            volumes[name] = sum(volumes[part] for part in parts)
+    for name in _ratios(task):
+        above, below = (sum(volumes[part] for part in parts) for parts in task.ratios[name])
+        if below:
+            volumes[name] = above / below
     return volumes
 
 
-def in_words(volumes: Mapping[str, float]) -> str:
-    return ", ".join(f"{title(key)} {value:.1f}{' mL' * (key != MISMATCH)}" for key, value in volumes.items())
+def in_words(volumes: Mapping[str, float], task: Task) -> str:
+    """The measurements in one line. Small volumes get a second decimal."""
+    return ", ".join(
+        f"{task.title(key)} {value:.1f}"
+        if key in _ratios(task)
+        else f"{task.title(key)} {value:.{2 if 0 < value < 1 else 1}f} mL"
+        for key, value in volumes.items()
+    )
+
+
+def _ratios(task: Task) -> list[str]:
+    return [name for name, (above, below) in task.ratios.items() if {*above, *below} <= set(task.classes)]
 
 
 class VolumeTable:
@@ -34,13 +48,10 @@ class VolumeTable:
 
     def __init__(self, path: Path, task: Task) -> None:
         self.path = path
-        self.keys = [*TISSUES, WHOLE_BRAIN] if task.name == "tissue" else list(task.classes)
-        self.keys += [MISMATCH] * ({"penumbra", "core"} <= set(self.keys))
-        self.header = [
-            "case",
-            *(title(k).lower().replace(" ", "_") + "_ml" * (k != MISMATCH) for k in self.keys),
-            "quality",
-        ]
+        volumes = [*([each.name for each in task.fixed_classes] or task.classes), *task.sums]
+        self.keys = [*volumes, *_ratios(task)]
+        columns = [f"{task.title(key).lower().replace(' ', '_')}_ml" for key in volumes]
+        self.header = ["case", *columns, *_ratios(task), "quality"]
         self._rows()
 
     def put(self, case: str, volumes: Mapping[str, float], quality: str) -> None:

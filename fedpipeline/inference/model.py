@@ -7,27 +7,29 @@ from pathlib import Path
 
 import numpy as np
 
-from fedpipeline.datasets.cases import STROKE_HINT
+from fedpipeline.bundle_config import task_of
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.inference.outputs import Prediction
 from fedpipeline.inference.stamps import digest_of_model
 from fedpipeline.io.volume import Volume
 from fedpipeline.machine import shipped_bundle
+from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.conform import conform, restore
 from fedpipeline.preprocessing.onnx_session import session
 from fedpipeline.preprocessing.slices import Slicing
-from fedpipeline.tasks import BUNDLES, Task
+from fedpipeline.tasks import DEFAULT_TASK, TASKS
+from fedpipeline.tasks.builtin import NO_WEIGHTS_HINT
 
 
 class Model:
     """The final model of a run folder, any one bundle's folder, or, for None, the shipped refiner."""
 
     def __init__(self, folder: Path | None) -> None:
-        bundle = shipped_bundle("refiner") if folder is None else _bundle_in(folder)
+        bundle = shipped_bundle(DEFAULT_TASK.bundles[-1]) if folder is None else _bundle_in(folder)
         config_file, network_file = bundle / "configs/inference.json", bundle / "models/model.onnx"
         try:
             config = json.loads(config_file.read_bytes())
-            self.task, self.slicing = Task.of(config), Slicing.of(config)
+            self.task, self.slicing = task_of(config), Slicing.of(config)
             self.session = session(network_file, gpu=True)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise InputError(f"{bundle} is damaged ({error}). Copy the whole folder again.") from error
@@ -40,8 +42,8 @@ class Model:
         mask = restore(probabilities, geometry, self.task.mask_values)
         return Prediction(self.task, scans[0], image, geometry, probabilities, mask)
 
-    def probabilities(self, image: np.ndarray, pool: Executor) -> np.ndarray:
-        """Of a conformed image, whose slabs the `pool` shares out."""
+    def probabilities(self, image: np.ndarray, pool: Executor) -> ClassMaps:
+        """Each class's probabilities in a conformed image. The `pool` shares out its slabs."""
         return self.slicing.predict(image, self._run, batch=self.batch, map_=pool.map)
 
     def _run(self, slabs: np.ndarray) -> np.ndarray:
@@ -49,9 +51,9 @@ class Model:
 
 
 def _bundle_in(folder: Path) -> Path:
-    for bundle in (*(folder / "bundles" / names[-1] for names in BUNDLES.values()), folder):
+    for bundle in (*(folder / "bundles" / task.bundles[-1] for task in TASKS.values()), folder):
         if (bundle / "models/model.onnx").is_file():
             return bundle
     if (folder / "checkpoints").is_dir():
         raise UsageError(f"{folder} is an unfinished run. Repeat its run-federation command to finish it.")
-    raise UsageError(f"{folder} holds no trained model. Give a run folder or a bundle's folder. {STROKE_HINT}")
+    raise UsageError(f"{folder} holds no trained model. Give a run folder or a bundle's folder. {NO_WEIGHTS_HINT}")

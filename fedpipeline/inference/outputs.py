@@ -1,6 +1,6 @@
 """All that is written for one case. `segment` and the bundles both come here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,15 +9,18 @@ from nibabel import Nifti1Image
 
 from fedpipeline.errors import InputError
 from fedpipeline.inference.measurements import measure
-from fedpipeline.inference.quality import doubt
-from fedpipeline.inference.stamps import Earlier, Stamp, digest_of_voxels
+from fedpipeline.inference.quality import quality_problem
+from fedpipeline.inference.stamps import MASK_ENDING, Earlier, Stamp, digest_of_voxels, free_name
 from fedpipeline.io.dicom_series import Series
 from fedpipeline.io.labels import note_of
-from fedpipeline.io.volume import Source, Volume, as_nifti, without_suffix, write_volume
+from fedpipeline.io.volume import Source, Volume, as_nifti, image_suffix, without_suffix, write_volume
+from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.conform import Geometry, restore_map
+from fedpipeline.storage import shortened
 from fedpipeline.tasks import Task
 
 MAP_NOTE = "probability of one class"
+NAME_LENGTH = 100  # of a class in a file's name
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,13 @@ class Segmentation:
     skipped: bool = False
     image: Nifti1Image | None = None
     series: str | None = None  # the DICOM series that was taken
+    task: Task | None = field(default=None, repr=False, compare=False)  # that of the `volumes`
+
+    @classmethod
+    def failed(cls, case: str, error: InputError | MemoryError) -> "Segmentation":
+        if isinstance(error, MemoryError):
+            return cls(case, problem="it does not fit in this computer's memory. Crop or resample it.")
+        return cls(case, problem=" ".join(str(error).splitlines()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,16 +56,19 @@ class Prediction:
     scan: Volume
     image: np.ndarray
     geometry: Geometry
-    probabilities: np.ndarray
+    probabilities: ClassMaps
     mask: np.ndarray
 
     @property
-    def doubt(self) -> str | None:
-        return doubt(self.image, self.geometry, self.probabilities, self.task)
+    def problem(self) -> str | None:
+        """Why the mask fails its quality check, or None."""
+        return quality_problem(self.image, self.geometry, self.probabilities, self.task)
 
     def in_memory(self, case: str) -> Segmentation:
         image = as_nifti(replace(self.scan, voxels=self.mask, note=note_of(self.task), stamp=""))
-        return Segmentation(case, None, measure(self.mask, self.task, self.scan.voxel_ml), self.doubt, image=image)
+        return Segmentation(
+            case, None, measure(self.mask, self.task, self.scan.voxel_ml), self.problem, image=image, task=self.task
+        )
 
 
 @dataclass(frozen=True)
@@ -75,7 +88,11 @@ class Outputs:
             mask,
             mask.with_name(f"{stem}.dcm") if isinstance(scan, Series) else None,
             mask.with_name(f"{stem}.png") if overlay else None,
-            [mask.with_name(f"{base}_label-{name}_probseg.nii.gz") for name in task.classes if maps],
+            [
+                mask.with_name(f"{base}_label-{shortened(name, NAME_LENGTH)}_probseg.nii.gz")
+                for name in task.classes
+                if maps
+            ],
         )
 
     @property
@@ -84,7 +101,7 @@ class Outputs:
 
     def write(self, case: str, prediction: Prediction, stamp: Stamp) -> Segmentation:
         """The mask comes last, so that a case that has one is whole."""
-        task, scan, problem = prediction.task, prediction.scan, prediction.doubt
+        task, scan, problem = prediction.task, prediction.scan, prediction.problem
         for path in self.maps:
             if (earlier := Earlier.at(path)) and earlier.mask.note != MAP_NOTE:
                 raise InputError(f"{path} is not an earlier probability map, and would be lost. Move it.")
@@ -99,10 +116,49 @@ class Outputs:
             from fedpipeline.inference.overlay import write_overlay
 
             write_overlay(scan, prediction.mask, task, self.overlay)
-        for path, probability in zip(self.maps, prediction.probabilities[1:], strict=False):
-            voxels = restore_map(probability, prediction.geometry).clip(0, 1)
+        for channel, path in enumerate(self.maps, 1):
+            voxels = restore_map(prediction.probabilities.dense(channel), prediction.geometry).clip(0, 1)
             write_volume(replace(scan, voxels=voxels, path=path, note=MAP_NOTE, stamp=""))
         stamp = replace(stamp, voxels=digest_of_voxels(prediction.mask), passed=not problem)
         write_volume(replace(scan, voxels=prediction.mask, path=self.mask, note=note_of(task), stamp=str(stamp)))
         volumes, others = measure(prediction.mask, task, scan.voxel_ml), tuple(filter(Path.exists, self.others))
-        return Segmentation(case, self.mask, volumes, problem, others, series=str(scan.series) if scan.series else None)
+        return Segmentation(
+            case, self.mask, volumes, problem, others, series=str(scan.series) if scan.series else None, task=task
+        )
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where masks go, and how a case gets there without anything being lost.
+
+    Args:
+        out: a folder or, for one case, the mask's file.
+        model: the digest of the model. Without one, no case counts as done.
+        names: those of all cases of the call, which no other case may be renamed to.
+    """
+
+    out: Path
+    task: Task
+    model: str = ""
+    names: frozenset[str] = frozenset()
+    overlay: bool = False
+    maps: bool = False
+
+    def store(self, case: str, sources: Sequence[Source], predict: Callable[[], Prediction]) -> Segmentation:
+        """Write all of a case's files, unless an earlier call has. `predict` is called only if they are due."""
+        stamp, name = Stamp.of(sources, self.model), case
+        if image_suffix(self.out):
+            path, earlier = self.out, Earlier.at(self.out)
+        else:
+            name, earlier = free_name(self.out, case, stamp, self.names)
+            path = self.out / f"{name}{MASK_ENDING}"
+        outputs = Outputs.beside(path, sources[0], self.task, overlay=self.overlay, maps=self.maps)
+        try:
+            if earlier and earlier.is_done(stamp) and all(other.exists() for other in outputs.others):
+                volumes = measure(earlier.mask.voxels, self.task, earlier.mask.voxel_ml)
+                return Segmentation(name, path, volumes, others=outputs.others, skipped=True, task=self.task)
+            if earlier:
+                earlier.require_replaceable()
+            return outputs.write(name, predict(), stamp)
+        except (InputError, MemoryError) as error:
+            return Segmentation.failed(name, error)  # under the name that its mask would have had

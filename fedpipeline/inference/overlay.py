@@ -9,13 +9,16 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from fedpipeline.errors import InputError
 from fedpipeline.io.volume import Volume
-from fedpipeline.storage import atomically
-from fedpipeline.tasks import COLOURS, Task, colour_of, title
+from fedpipeline.storage import atomically, shortened
+from fedpipeline.tasks import Task
+from fedpipeline.tasks.classes import MAX_CLASSES, colour_of
 
 MARK = "fedpipeline overlay"
 OPACITY = 0.4
 PIXELS_PER_MM = 2
-GAP = 8  # pixels
+GAP, LINE_HEIGHT, LEAST_WIDTH = 8, 22, 700  # pixels
+LEGEND_LENGTH = 60  # characters of a class's name
+PALETTE = np.array([colour_of(value) for value in range(MAX_CLASSES + 1)])
 
 
 def write_overlay(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
@@ -23,13 +26,10 @@ def write_overlay(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> Non
     if path.exists() and MARK.encode() not in path.read_bytes():
         raise InputError(f"{path} is not an earlier overlay, and would be lost. Move it.")
     planes = _tiled(three_planes(scan, [np.zeros_like(mask), mask], through=mask))
-    picture = Image.new("RGB", (max(planes.width, 700), planes.height + 36))
+    legend = _legend(task, max(planes.width, LEAST_WIDTH))
+    picture = Image.new("RGB", (legend.width, planes.height + legend.height))
     picture.paste(planes)
-    draw, font, left = ImageDraw.Draw(picture), ImageFont.load_default(16), GAP
-    for name, value in task.values.items():
-        draw.text((left, planes.height + GAP), title(name), colour_of(value), font)
-        left += int(font.getlength(title(name))) + 3 * GAP
-    draw.text((left, planes.height + GAP), "The patient's right is on the right.", "grey", font)
+    picture.paste(legend, (0, planes.height))
     with atomically(path) as draft:
         (tags := PngImagePlugin.PngInfo()).add_text("Software", MARK)
         picture.save(draft, "PNG", pnginfo=tags)
@@ -40,7 +40,7 @@ def three_planes(scan: Volume, masks: Sequence[np.ndarray], *, through: np.ndarr
     orientation = orientations.io_orientation(scan.affine)
     spacing = scan.spacing[np.argsort(orientation[:, 0])]
     voxels, through, *turned = (orientations.apply_orientation(v, orientation) for v in (scan.voxels, through, *masks))
-    present = [(count, value) for value in range(1, int(through.max()) + 1) if (count := (through == value).sum())]
+    present = [(count, value) for value, count in enumerate(np.bincount(through[through > 0])) if count]
     target = through == min(present)[1] if present else np.nan_to_num(voxels) > np.nanmean(voxels)
     cuts = [(slice(None),) * axis + (int(target.sum(tuple({0, 1, 2} - {axis})).argmax()),) for axis in range(3)]
     sample = np.nan_to_num(np.concatenate([voxels[cut].ravel() for cut in cuts]), posinf=0, neginf=0).astype(float)
@@ -61,8 +61,24 @@ def painted(grey: np.ndarray, mask: np.ndarray, spacing: Sequence[float] | np.nd
     levels = Image.fromarray(np.rot90(np.nan_to_num(grey).clip(0, 1) * 255).astype(np.uint8))
     shown = np.asarray(levels.resize((width, height), Image.Resampling.BILINEAR))[..., None]
     values = np.asarray(Image.fromarray(np.rot90(mask).astype(np.uint8)).resize((width, height), 0)).astype(int)
-    tinted = (1 - OPACITY) * shown + OPACITY * np.array(COLOURS)[(values - 1) % len(COLOURS)]
+    tinted = (1 - OPACITY) * shown + OPACITY * PALETTE[values]
     return Image.fromarray(np.where(values[..., None] > 0, tinted, shown).astype(np.uint8))
+
+
+def _legend(task: Task, width: int) -> Image.Image:
+    """Each class's title in its colour, in as many lines as they need."""
+    font, placed, left, top = ImageFont.load_default(16), [], GAP, GAP
+    entries = [(shortened(each.title, LEGEND_LENGTH), each.colour) for each in task.described.values()]
+    for text, colour in [*entries, ("The patient's right is on the right.", (128, 128, 128))]:
+        length = int(font.getlength(text))
+        if left > GAP and left + length > width:
+            left, top = GAP, top + LINE_HEIGHT
+        placed.append(((left, top), text, colour))
+        left += length + 3 * GAP
+    legend = Image.new("RGB", (width, top + LINE_HEIGHT + GAP))
+    for place, text, colour in placed:
+        ImageDraw.Draw(legend).text(place, text, colour, font)
+    return legend
 
 
 def _tiled(rows: Sequence[Sequence[Image.Image]]) -> Image.Image:

@@ -1,32 +1,47 @@
-"""Whether a mask can be believed."""
+"""The quality check: whether a mask can be believed."""
 
 import numpy as np
 
+from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.conform import Geometry
-from fedpipeline.preprocessing.scan_checks import t1_doubt
-from fedpipeline.tasks import Task, title
+from fedpipeline.preprocessing.scan_checks import field_of_view_problem, t1_problem
+from fedpipeline.tasks import Task
 
-TISSUE_SHARE = {"gm": (0.25, 0.8), "wm": (0.15, 0.6)}  # of the brain
-MOST_LESION = 0.95  # of the brain; a newborn's injury can take most of it
-LEAST_CONFIDENCE = {"tissue": 0.75, "stroke": 0.55}  # the winning class's probability, as a mean over the brain
+SAMPLE = 100_000  # about as many voxels of the conformed grid give the shares and the confidence
 
 
-def doubt(image: np.ndarray, geometry: Geometry, probabilities: np.ndarray, task: Task) -> str | None:
+def quality_problem(image: np.ndarray, geometry: Geometry, probabilities: ClassMaps, task: Task) -> str | None:
     """Why these probabilities of a conformed image should not be believed, or None."""
-    if task.name == "tissue" and (why := t1_doubt(image, geometry)):
-        return why
-    brain = image[0, ::2, ::2] != 0
-    sample = np.stack([each[::2, ::2][brain] for each in probabilities])
-    shares = np.bincount(sample.argmax(0), minlength=len(sample)) / sample.shape[1]
-    if task.name == "stroke" and shares[1:].sum() > MOST_LESION:
-        return f"the lesion fills {shares[1:].sum():.0%} of the brain. Check the sequences and their units."
-    for name, share in zip(task.classes, shares[1:], strict=True):
-        least, most = TISSUE_SHARE.get(name, (0, 1)) if task.name == "tissue" else (0, 1)
-        if not least <= share <= most:
-            return f"{title(name)} fills {share:.0%} of the brain, not {least:.0%} to {most:.0%}. Check the sequence."
-    if not (confidence := sample.max(0).mean()) >= LEAST_CONFIDENCE[task.name]:
+    if task.checks.whole_t1 and (problem := t1_problem(image, geometry)):
+        return problem
+    if task.unlearned:
         return (
-            f"the model's confidence is {confidence:.2f}, under {LEAST_CONFIDENCE[task.name]}. "
+            f"this model did not learn {', '.join(map(task.title, task.unlearned))}. "
+            "Check those labels, and train it again with more of them or with more rounds."
+        )
+    return field_of_view_problem(geometry, task) or _mask_problem(image, geometry, probabilities, task)
+
+
+def _mask_problem(image: np.ndarray, geometry: Geometry, probabilities: ClassMaps, task: Task) -> str | None:
+    step = max(round((image[0].size / SAMPLE) ** (1 / 3)), 1)
+    sample = probabilities.at(step * np.array(np.nonzero(image[0, ::step, ::step, ::step])))
+    shares = np.bincount(sample.argmax(0), minlength=len(sample))[1:] / max(sample.shape[1], 1)
+    if round(shares.sum(), 6) > task.checks.most_labelled:
+        return f"the mask fills {shares.sum():.0%} of the brain. Check the sequences and their units."
+    for each, share, part in zip(task.described.values(), shares, probabilities.parts, strict=True):
+        least, most = each.share
+        if not least <= share <= most:
+            return f"{each.title} fills {share:.0%} of the brain, not {least:.0%} to {most:.0%}. Check the sequence."
+        if least_ml := task.least_ml.get(each.name):
+            ml = float(part.values.sum()) * geometry.voxel_ml if part else 0
+            if ml < least_ml:
+                return (
+                    f"{each.title} measures about {ml:.2g} mL, far less than in any training subject. "
+                    "Check the sequence, and that the scan shows it."
+                )
+    if not (confidence := sample.max(0).mean() if sample.size else 0) >= task.checks.least_confidence:
+        return (
+            f"the model's confidence is {confidence:.2f}, under {task.checks.least_confidence}. "
             "The scan is unlike those that it knows, or it needs more training."
         )
     return None

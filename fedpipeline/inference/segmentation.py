@@ -2,25 +2,26 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from nibabel.filebasedimages import FileBasedImage
 
-from fedpipeline.datasets.cases import STROKE_HINT, Case, case_name
+from fedpipeline.datasets.cases import Case, case_name
 from fedpipeline.datasets.file_names import LABEL
 from fedpipeline.datasets.inputs import find_scans
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.inference.measurements import VolumeTable, measure
+from fedpipeline.inference.measurements import VolumeTable
 from fedpipeline.inference.model import Model
-from fedpipeline.inference.outputs import Outputs, Prediction, Segmentation
-from fedpipeline.inference.stamps import MASK_ENDING, Earlier, Stamp, free_name
+from fedpipeline.inference.outputs import Destination, Prediction, Segmentation
+from fedpipeline.inference.stamps import MASK_ENDING
 from fedpipeline.io.dicom_series import Series
-from fedpipeline.io.volume import Source, files_of, image_suffix, read_volume
+from fedpipeline.io.volume import files_of, image_suffix, read_volume
 from fedpipeline.machine import cores, usable_threads
 from fedpipeline.parallel import abandoning, lanes, side_by_side
 from fedpipeline.storage import AnyPath, numbered
-from fedpipeline.tasks import Task
+from fedpipeline.tasks import DEFAULT_TASK, TASKS, Task
+from fedpipeline.tasks.builtin import NO_WEIGHTS_HINT
 
 Input = AnyPath | FileBasedImage | Mapping[str, AnyPath | FileBasedImage]
 
@@ -47,15 +48,15 @@ def segment(
             result holds its mask as an `image`.
         model: a run folder or a bundle's folder. The default is the shipped tissue model.
         task: the task that the model must be for, if it is to be checked.
-        series: the DICOM series to take, by number or a part of the description; for stroke, a list between commas.
+        series: the DICOM series to take, by number or a part of the description; for several, a list between commas.
         overlay: also write a PNG of each mask on its scan.
         probabilities: also write each class's probability map.
         threads: CPU cores to use. The default is all.
         on_case: called with each outcome as it is ready.
     """
     threads = usable_threads(threads)
-    if task == "stroke" and model is None:
-        raise UsageError(STROKE_HINT)
+    if task in TASKS and task != DEFAULT_TASK.name and model is None:
+        raise UsageError(NO_WEIGHTS_HINT)
     network = Model(None if model is None else Path(model))
     if task not in (None, network.task.name):
         raise UsageError(f"The task is given as '{task}', but the model is for {network.task.name}.")
@@ -67,11 +68,13 @@ def segment(
     table = VolumeTable(place / "volumes.csv", network.task) if place and not image_suffix(place) else None
     # Where cores were asked to stay free, the other cases' reading and writing count against the limit.
     pool = ThreadPoolExecutor(threads if threads == cores() else threads + 1 - lanes(len(cases), threads))
-    batch, results = _Batch(network, pool, place, {case.name for case in cases}, overlay, probabilities), []
-    with side_by_side(batch.outcome, cases, threads) as outcomes, abandoning(pool):
+    names = frozenset(case.name for case in cases)
+    destination = Destination(place, network.task, network.digest, names, overlay, probabilities) if place else None
+    results = []
+    with side_by_side(partial(_outcome, network, pool, destination), cases, threads) as outcomes, abandoning(pool):
         for result in outcomes:
             results.append(result)
-            # A row tells of a mask.
+            # A failed case keeps its earlier row if the mask that the row describes is still there.
             if table and (result.mask or not table.path.with_name(result.case + MASK_ENDING).exists()):
                 table.put(result.case, result.volumes, f"failed: {result.problem}" if result.problem else "ok")
             if on_case:
@@ -111,38 +114,12 @@ def _place(out: Path, cases: Sequence[Case], task: Task) -> Path:
     return out
 
 
-@dataclass(frozen=True)
-class _Batch:
-    model: Model
-    pool: Executor
-    out: Path | None
-    names: set[str]
-    overlay: bool
-    maps: bool
+def _outcome(model: Model, pool: Executor, destination: Destination | None, case: Case) -> Segmentation:
+    def predict() -> Prediction:
+        return model.predict([read_volume(source) for source in sources], pool)
 
-    def outcome(self, case: Case) -> Segmentation:
-        name, task = case.name, self.model.task
-        try:
-            sources = case.scans_to_segment(task)
-            if self.out is None:
-                return self._predict(sources).in_memory(name)
-            stamp = Stamp.of(sources, self.model.digest)
-            if image_suffix(self.out):
-                path, earlier = self.out, Earlier.at(self.out)
-            else:
-                name, earlier = free_name(self.out, name, stamp, self.names)
-                path = self.out / f"{name}{MASK_ENDING}"
-            outputs = Outputs.beside(path, sources[0], task, overlay=self.overlay, maps=self.maps)
-            if earlier and earlier.is_done(stamp) and all(other.exists() for other in outputs.others):
-                volumes = measure(earlier.mask.voxels, task, earlier.mask.voxel_ml)
-                return Segmentation(name, path, volumes, others=outputs.others, skipped=True)
-            if earlier:
-                earlier.require_replaceable()
-            return outputs.write(name, self._predict(sources), stamp)
-        except InputError as error:
-            return Segmentation(name, problem=" ".join(str(error).splitlines()))
-        except MemoryError:
-            return Segmentation(name, problem="it does not fit in this computer's memory. Crop or resample it.")
-
-    def _predict(self, sources: Sequence[Source]) -> Prediction:
-        return self.model.predict([read_volume(source) for source in sources], self.pool)
+    try:
+        sources = case.scans_to_segment(model.task)
+        return destination.store(case.name, sources, predict) if destination else predict().in_memory(case.name)
+    except (InputError, MemoryError) as error:
+        return Segmentation.failed(case.name, error)

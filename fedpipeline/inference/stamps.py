@@ -109,6 +109,10 @@ def digest_of_files(paths: Iterable[Path]) -> str:
     return _digest(map(sha256_of, paths))
 
 
+def digest_of_text(text: str) -> str:
+    return _digest([text.encode()])
+
+
 def digest_of_model(paths: Iterable[Path]) -> str:
     return _digest([__version__.encode(), digest_of_files(paths).encode()])
 

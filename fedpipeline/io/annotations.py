@@ -8,7 +8,7 @@ import numpy as np
 
 from fedpipeline.errors import InputError
 from fedpipeline.io.volume import Volume, without_suffix
-from fedpipeline.tasks import meant
+from fedpipeline.tasks.classes import class_meant
 
 WORKSPACE = ".monailabel"  # in a site's folder; `fedpipeline label` serves copies of the scans from its `studies`
 RECORDS = "datastore_v2.json"
@@ -25,22 +25,26 @@ def identifier(path: Path) -> str:
     return without_suffix(path.name).removesuffix(".seg")
 
 
-def named_values(label: Volume, known: Iterable[str]) -> dict[str, list[int]] | None:
-    """The values of each `known` class, if the label's segments have names. Slicer numbers them in any order."""
+def named_values(label: Volume, known: Iterable[str], *, ignore_others: bool) -> dict[str, list[int]] | None:
+    """The values of each `known` class, if the label's segments have names. Slicer numbers them in any order.
+
+    A segment of another name must be empty, unless `ignore_others` leaves it out.
+    """
     segments = label.segments or _recorded(label)
     if not segments:
         return None
     values: dict[str, list[int]] = {}
     known = [*dict.fromkeys(known), "background"]
     for value, name in segments.items():
-        if found := meant(name, known):
+        if found := class_meant(name, known):
             values.setdefault(found, []).append(value)
         elif (label.voxels == value).any():
-            if not any(meant(each, known) for each in segments.values()) and label.segments:
+            if not any(class_meant(each, known) for each in segments.values()) and label.segments:
                 return None  # Slicer's own names, such as Segment_1, say nothing
-            raise InputError(
-                f"{label.path} has a segment '{name}', which is none of {known[:-1]}. Rename or remove it."
-            )
+            if not ignore_others:
+                raise InputError(
+                    f"{label.path} has a segment '{name}', which is none of {known[:-1]}. Rename or remove it."
+                )
     return values
 
 

@@ -15,8 +15,9 @@ from pydicom.valuerep import DA, TM
 from fedpipeline import __version__
 from fedpipeline.errors import InputError
 from fedpipeline.io.volume import Volume
-from fedpipeline.storage import atomically
-from fedpipeline.tasks import Task, colour_of, title
+from fedpipeline.storage import atomically, shortened
+from fedpipeline.tasks import Task
+from fedpipeline.tasks.classes import LabelClass, side_of
 
 MAKER = "fedpipeline"
 SERIES_NUMBER = 9000
@@ -31,7 +32,7 @@ PARSERS: dict[str, Callable[[Any], object]] = {
     "StudyDate": DA,
     "StudyTime": TM,
 }
-TISSUE_CODES = {"csf": codes.SCT.CerebrospinalFluid, "gm": codes.SCT.GrayMatter, "wm": codes.SCT.WhiteMatter}
+LABEL_LENGTH, DESCRIPTION_LENGTH = 64, 1024  # characters that the standard allows a segment
 _muting = Lock()  # the filters of `warnings` belong to the whole process
 
 
@@ -67,7 +68,7 @@ def write_seg(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
                 pixel_array=frames,
                 plane_positions=positions,
                 segmentation_type="BINARY",
-                segment_descriptions=[_segment(number, name, task) for number, name in enumerate(task.classes, 1)],
+                segment_descriptions=[_segment(*each) for each in enumerate(task.described.values(), 1)],
                 series_instance_uid=highdicom.UID(),
                 series_number=SERIES_NUMBER,
                 sop_instance_uid=highdicom.UID(),
@@ -107,17 +108,22 @@ def _header(path: Path, scan: Volume) -> Any:
     return header
 
 
-def _segment(number: int, name: str, task: Task) -> highdicom.seg.SegmentDescription:
-    tissue = task.name == "tissue"
-    return highdicom.seg.SegmentDescription(
+def _segment(number: int, described: LabelClass) -> highdicom.seg.SegmentDescription:
+    segment = highdicom.seg.SegmentDescription(
         segment_number=number,
-        segment_label=title(name),
-        segmented_property_category=codes.SCT.Tissue if tissue else codes.SCT.MorphologicallyAbnormalStructure,
-        segmented_property_type=TISSUE_CODES[name] if tissue else codes.SCT.Lesion,
-        anatomic_regions=[codes.SCT.BrainVentricle if name == "csf" else codes.SCT.Brain],
+        segment_label=shortened(described.title, LABEL_LENGTH),
+        segmented_property_category=getattr(codes.SCT, described.category),
+        segmented_property_type=getattr(codes.SCT, described.concept),
+        anatomic_regions=[getattr(codes.SCT, described.region)],
         algorithm_type="AUTOMATIC",
         algorithm_identification=highdicom.AlgorithmIdentificationSequence(
             MAKER, codes.DCM.ArtificialIntelligence, __version__
         ),
-        display_color=highdicom.color.CIELabColor.from_rgb(*colour_of(task.values[name])),
+        display_color=highdicom.color.CIELabColor.from_rgb(*described.colour),
     )
+    if len(described.title) > LABEL_LENGTH:
+        segment.SegmentDescription = shortened(described.title, DESCRIPTION_LENGTH)
+    if side := side_of(described.name):
+        laterality = highdicom.sr.CodedConcept.from_code(getattr(codes.SCT, side.capitalize()))
+        segment.SegmentedPropertyTypeCodeSequence[0].SegmentedPropertyTypeModifierCodeSequence = [laterality]
+    return segment

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
 
@@ -13,29 +13,40 @@ from nibabel import Nifti1Header, affines, orientations
 from fedpipeline.errors import InputError
 from fedpipeline.io.annotations import named_values
 from fedpipeline.io.volume import Source, Volume, read_volume
-from fedpipeline.tasks import Task
+from fedpipeline.tasks import TASKS, Task, task_named
+from fedpipeline.tasks.labellings import BACKGROUND, OTHER, Labelling, channel_of, groups_of, members_of
 
 LabelFiles = Source | Mapping[str, Source]  # one map of all classes, or a mask for each
 GRID_TOLERANCE = 0.1  # voxels; headers of one case differ by rounding
 
 
-def read_class_maps(files: LabelFiles, classes: Sequence[str], values: Mapping[str, Sequence[int]]) -> list[Volume]:
-    """Each file's map, counting `classes` from 1. Other names in `values` are background.
+@dataclass(frozen=True)
+class Label:
+    """A case's `maps` of output channels, one for each file, and its `groups`, as `groups_of` gives them."""
 
-    Where a label names its segments, the names count instead of `values`.
-    """
-    if isinstance(files, Mapping):
-        return [renumbered(read_label(files[name]), {n: (1, 255)}) for n, name in enumerate(classes, 1)]
-    label = read_label(files)
-    sources: dict[int, list[int]] = {}
-    for name, each in (named_values(label, [*classes, *values]) or values).items():
-        sources.setdefault(classes.index(name) + 1 if name in classes else 0, []).extend(each)
-    return [renumbered(label, sources)]
+    maps: Sequence[Volume]
+    groups: tuple[int, ...]
 
+    @classmethod
+    def read(cls, files: LabelFiles, classes: Sequence[str], labelling: Labelling) -> "Label":
+        """Read the files as the site's `labelling` says. Where a label names its segments, the names count instead."""
+        if isinstance(files, Mapping):
+            maps = [renumbered(read_label(path), {channel_of(key, classes): (1, 255)}) for key, path in files.items()]
+            return cls(maps, groups_of(list(files), classes))
+        label, ignore_others = read_label(files), labelling.get(BACKGROUND) == OTHER
+        values = {key: each for key, each in labelling.items() if not isinstance(each, str)}
+        if named := named_values(label, [*classes, *values], ignore_others=ignore_others):
+            # A class that the site draws, but that has no segment here, is absent and not unknown.
+            present = {name for key in named for name in members_of(key)}
+            values = {key: [] for key in values if present.isdisjoint(members_of(key))} | dict(named)
+        sources: dict[int, list[int]] = {}
+        for key, each in values.items():
+            sources.setdefault(channel_of(key, classes), []).extend(each)
+        return cls([renumbered(label, sources, ignore_others=ignore_others)], groups_of(list(values), classes))
 
-def laid_on(maps: Sequence[Volume], reference: Volume) -> np.ndarray:
-    """One map on the grid of `reference`. The later class wins an overlap, which takes the core out of the penumbra."""
-    return reduce(np.maximum, (_on_either_grid(each, reference) for each in maps))
+    def laid_on(self, reference: Volume) -> np.ndarray:
+        """One map on the grid of `reference`. The later class wins an overlap, as a core does within its penumbra."""
+        return reduce(np.maximum, (_on_either_grid(each, reference) for each in self.maps))
 
 
 def _on_either_grid(label: Volume, reference: Volume) -> np.ndarray:
@@ -85,14 +96,14 @@ def note_of(task: Task) -> str:
 
 def classes_of(mask: Volume) -> Task | None:
     """The task that made a mask, as far as its header says."""
-    match = re.fullmatch(r"(tissue|stroke) classes: ([\w,]+)", mask.note)
-    return Task(name=match[1], classes=match[2].split(","), channels={}) if match else None  # type: ignore[arg-type]
+    match = re.fullmatch(r"(\w+) classes: ([\w,]+)", mask.note)
+    return task_named(match[1], classes=match[2].split(",")) if match and match[1] in TASKS else None
 
 
-def renumbered(label: Volume, sources: Mapping[int, Sequence[int]]) -> Volume:
-    """Give each voxel the key of `sources` that lists its value. Any other value but 0 is an error."""
-    unknown = np.iinfo(np.uint8).max
-    table = np.full(np.iinfo(np.uint16).max + 1, unknown, np.uint8)
+def renumbered(label: Volume, sources: Mapping[int, Sequence[int]], *, ignore_others: bool = False) -> Volume:
+    """Give each voxel the key of `sources` that lists its value. Any other but 0 is an error, unless it is ignored."""
+    unknown = np.iinfo(np.uint16).max
+    table = np.full(unknown + 1, 0 if ignore_others else unknown, np.uint16)
     table[0] = 0
     for target, values in sources.items():
         table[list(values)] = target
@@ -101,7 +112,12 @@ def renumbered(label: Volume, sources: Mapping[int, Sequence[int]]) -> Volume:
         strange = np.unique(label.voxels[voxels == unknown]).tolist()
         known = sorted({0, *(value for values in sources.values() for value in values)})
         raise InputError(
-            f"{label.path} holds the unknown label values {strange[:8]}; expected {known}. "
-            "Correct the file, or in a federation file say what they mean under the site's `labels`."
+            f"{label.path} holds the unknown label values {_some(strange)}; expected {_some(known)}. Correct the file, "
+            "or in a federation file say what they mean under the site's `labels`, where `background: other` covers "
+            "all that are not listed."
         )
-    return replace(label, voxels=voxels)
+    return replace(label, voxels=voxels.astype(np.uint8))
+
+
+def _some(values: Sequence[int]) -> str:
+    return str(list(values)) if len(values) <= 12 else f"{list(values[:12])} and {len(values) - 12} more"

@@ -2,10 +2,10 @@
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import count, groupby, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -27,6 +27,8 @@ MOST_COMPRESSION = 1100  # deflate cannot pack more bytes than this into one
 UNIT_CODES = {1: "meter", 3: "micron"}  # NIfTI's; any other is taken for mm
 MM_PER_UNIT = {"meter": 1000.0, "micron": 0.001}
 NOTE_KEY, STAMP_KEY = "description", "fedpipeline"
+NIFTI_NOTE_LENGTH = 80  # characters in `descrip`; a longer note is also stored whole, in an extension
+ITK_VALUE_LENGTH = 400  # characters; ITK cannot read back much longer values, so a note takes several keys
 RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 READ_FAILURES = (OSError, EOFError, ValueError, RuntimeError, zlib.error, ImageFileError, HeaderDataError)
 
@@ -43,7 +45,7 @@ class Volume:
     affine: np.ndarray
     path: Path
     unit: str = "mm"
-    note: str = ""  # the header's description: at most 80 characters, and none in .mgz
+    note: str = ""  # the header's description, of any length; .mgz has none
     stamp: str = ""  # what `segment` says of a mask's origin; none in .mgz either
     qform: np.ndarray | None = None
     codes: tuple[int, int] = (1, 1)  # of the sform and the qform
@@ -134,9 +136,11 @@ def as_nifti(volume: Volume) -> nib.Nifti1Image:
     image.set_sform(volume.affine, volume.codes[0])
     image.set_qform(volume.affine if volume.qform is None else volume.qform, volume.codes[1])
     image.header.set_xyzt_units(volume.unit)
-    image.header["descrip"] = volume.note
-    if volume.stamp:
-        image.header.extensions.append(nib.nifti1.Nifti1Extension("comment", f"{STAMP_KEY} {volume.stamp}".encode()))
+    is_long = len(volume.note) > NIFTI_NOTE_LENGTH
+    image.header["descrip"] = f"{volume.note[: NIFTI_NOTE_LENGTH - 4]}..." if is_long else volume.note
+    for key, text in ((STAMP_KEY, volume.stamp), (NOTE_KEY, volume.note if is_long else "")):
+        if text:
+            image.header.extensions.append(nib.nifti1.Nifti1Extension("comment", f"{key} {text}".encode()))
     return image
 
 
@@ -193,13 +197,14 @@ def _from_nibabel(image: Any, path: Path, *, stored: bool = True) -> Volume:
     if not (codes := (int(header["sform_code"]) or qform_code, qform_code))[0]:
         qform = RAS_TO_LPS @ np.diag([*header.get_zooms()[:3], 1])  # ITK's guess, which differs from nibabel's
     comments = (each.content.rstrip(b"\0").decode(errors="replace") for each in header.extensions if each.code == 6)
+    tags = {key: text for key, _, text in (comment.partition(" ") for comment in comments)}
     return Volume(
         voxels,
         affine,
         path,
         unit=UNIT_CODES.get(int(header["xyzt_units"]) % 8, "mm"),
-        note=header["descrip"].item().decode(errors="replace"),
-        stamp=next((text.partition(" ")[2] for text in comments if text.startswith(f"{STAMP_KEY} ")), ""),
+        note=tags.get(NOTE_KEY) or header["descrip"].item().decode(errors="replace"),
+        stamp=tags.get(STAMP_KEY, ""),
         qform=qform,
         codes=codes,
     )
@@ -232,7 +237,7 @@ def _read_with_itk(path: Path) -> Volume:
         SimpleITK.GetArrayFromImage(reader.Execute()).T.reshape(shape),
         affine,
         path,
-        note=tags.get(NOTE_KEY, ""),
+        note="".join(tags[key] for key in takewhile(tags.__contains__, _note_keys())),
         stamp=tags.get(STAMP_KEY, ""),
         segments={value: tags.get(f"{segment}Name", "") for segment, value in values.items()},
     )
@@ -273,11 +278,18 @@ def _decoded(path: Path, *, unspaced: bool) -> Any:
         return _itk_reader(copy, "GDCM").Execute()
 
 
+def _note_keys() -> Iterator[str]:
+    """The keys of an ITK image's metadata that hold the successive parts of its note."""
+    yield NOTE_KEY
+    yield from (f"{NOTE_KEY}_{number}" for number in count(2))
+
+
 def _write_with_itk(volume: Volume, path: Path) -> None:
     import SimpleITK
 
     image = as_itk(volume.voxels, volume.affine_mm)
-    for key, text in ((NOTE_KEY, volume.note), (STAMP_KEY, volume.stamp)):
+    parts = [volume.note[start : start + ITK_VALUE_LENGTH] for start in range(0, len(volume.note), ITK_VALUE_LENGTH)]
+    for key, text in (*zip(_note_keys(), parts, strict=False), (STAMP_KEY, volume.stamp)):
         if text:
             image.SetMetaData(key, text)
     kind = "Meta" if image_suffix(path) == ".mha" else "Nrrd"

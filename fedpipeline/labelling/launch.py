@@ -12,7 +12,15 @@ from fedpipeline.labelling import environment
 HOST = "127.0.0.1"
 
 
-def launch(site: Path, *, model: Path | None, task: str | None, port: int) -> NoReturn:
+def launch(
+    site: Path,
+    *,
+    model: Path | None,
+    task: str | None,
+    channels: list[str] | None,
+    classes: list[str] | None,
+    port: int,
+) -> NoReturn:
     if not site.is_dir():
         raise UsageError(f"{site}: no such folder. Check the path.")
     python = environment.python()
@@ -20,8 +28,9 @@ def launch(site: Path, *, model: Path | None, task: str | None, port: int) -> No
         socket.create_server((HOST, port)).close()
     except (OSError, OverflowError) as error:
         raise RunError(f"Cannot listen on {HOST}:{port} ({error}). Choose another --port.") from error
+    wanted = {"task": task, "channels": channels, "classes": classes}
     options = json.dumps(
-        {"site": str(site.resolve()), "model": model and str(model.resolve()), "task": task, "port": port}
+        {"site": str(site.resolve()), "model": model and str(model.resolve()), "wanted": wanted, "port": port}
     )
     # Given several GPUs, MONAI Label trains only bundles that have a multi-GPU config, and else silently none.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]

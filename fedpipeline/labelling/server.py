@@ -16,15 +16,15 @@ from fedpipeline.training.bundle import Bundle
 from fedpipeline.training.weights import load_weights
 
 
-def serve(site: str, model: str | None, task: str | None, port: int) -> None:
+def serve(site: str, model: str | None, wanted: dict[str, Any], port: int) -> None:
     workspace = Workspace(Path(site))
-    run, bundles = workspace.offer_bundles(Path(model) if model else None, task)
+    run, bundles = workspace.offer_bundles(Path(model) if model else None, wanted)
     for root in bundles:
         if (root / "models/model.pt").exists():
             load_weights(Bundle(root).network(), root / "models/model.pt")
         else:
             _note(f"{root.name} has no weights, so it can only be trained. Restart this command after that.")
-    count = workspace.offer_scans(model_task := Bundle(bundles[0]).task, _note)
+    count = workspace.offer_scans(model_task := Bundle(bundles[0]).task, _note, workspace.labelling_in(run))
     app = shutil.copytree(Path(sys.prefix, "monailabel/sample-apps/monaibundle"), run / "app", dirs_exist_ok=True)
     link(app / "model", Path("../bundles"))
     _note(f"Serving {count} scans at http://{HOST}:{port}. Models that are trained there are kept in {run}.")

@@ -4,26 +4,34 @@ Both are copies, in the site's `.monailabel`, since MONAI Label can delete and o
 their record are links, and so are saved in the site's own folder.
 """
 
+import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import yaml
 
+from fedpipeline.bundle_config import BundleConfig
 from fedpipeline.datasets.cases import Case
-from fedpipeline.datasets.cohort import load_record, record_of
+from fedpipeline.datasets.cohort import load_record, record_of, site_labelling
 from fedpipeline.datasets.grouping import find_cases, served_cases
 from fedpipeline.datasets.scan_index import ScanIndex, content_of
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.inference.stamps import digest_of_files
+from fedpipeline.inference.stamps import digest_of_files, digest_of_text
 from fedpipeline.io.annotations import DRAFT, FINAL, RECORDS, WORKSPACE, identifier, tag_of
 from fedpipeline.io.volume import Source, image_suffix, path_of, read_volume, write_volume
-from fedpipeline.machine import shipped_bundle
-from fedpipeline.runs.settings_file import INHERITED, stored_settings
+from fedpipeline.runs.defaults import checked
+from fedpipeline.runs.federation_spec import given_settings
+from fedpipeline.runs.settings import Role, Settings
+from fedpipeline.runs.settings_file import stored_settings
 from fedpipeline.storage import atomically, numbered, write_text
-from fedpipeline.tasks import BUNDLES, Task
+from fedpipeline.tasks import TASKS, Task, task_named
+from fedpipeline.tasks.labellings import Labelling
 from fedpipeline.training.bundle import Bundle
+from fedpipeline.training.label_server_training import SITE_LABELS
 
 
 @dataclass(frozen=True)
@@ -34,27 +42,33 @@ class Workspace:
     def studies(self) -> Path:
         return self.site / WORKSPACE / "studies"
 
-    def offer_bundles(self, model: Path | None, task: str | None) -> tuple[Path, list[Path]]:
-        """A folder that counts as a run, and its bundles, the final one first. Each model has a folder of its own."""
-        sources = _bundles_of(model, task)
-        parts = [path for root in sources.values() for path in sorted(root.glob("[cm]*/*")) if path.is_file()]
-        run = self.site / WORKSPACE / f"run-{digest_of_files(parts)[:8]}"
-        for name, root in sources.items():
+    def offer_bundles(self, model: Path | None, wanted: Mapping[str, Any]) -> tuple[Path, list[Path]]:
+        """A folder that counts as a run, and its bundles, the final one first. Each model has a folder of its own.
+
+        `wanted` gives the `task`, `channels` and `classes`, or None for each that the model or the default decides.
+        """
+        sources = _trained_bundles(model, wanted) if model else _shipped_bundles(wanted)
+        parts = [path for each in sources.values() for path in sorted(each.root.glob("[cm]*/*")) if path.is_file()]
+        digest = digest_of_files(parts)
+        if overrides := next(iter(sources.values())).overrides:
+            digest = digest_of_text(digest + json.dumps(overrides))
+        run = self.site / WORKSPACE / f"run-{digest[:8]}"
+        for name, source in sources.items():
             if not (copy := run / "bundles" / name).exists():
-                draft = copy.with_name(f".{name}")
-                shutil.rmtree(draft, ignore_errors=True)
-                for path in (path for path in root.glob("*/*") if path.is_file()):  # an installed folder is read-only
-                    (draft / path.parent.name).mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(path, draft / path.parent.name / path.name)
-                draft.rename(copy)
-        final = Bundle(run / "bundles" / next(iter(sources)))
-        described = {key: value for key, value in final.config("train").items() if key in INHERITED}
-        stored = stored_settings(model) if model else {}
-        described |= {"task": final.task.name, "preset": stored.get("preset", "compact")}
-        write_text(run / "federation.yaml", yaml.safe_dump(described))  # for `start_from`
+                _copy_bundle(source, copy)
+        final, stored = BundleConfig(run / "bundles" / next(iter(sources))), stored_settings(model) if model else {}
+        write_text(run / "federation.yaml", yaml.safe_dump(_as_settings(final, stored.get("preset", "compact"))))
+        sites = checked(stored, model).sites.values() if stored.get("sites") else ()
+        labels = next((site.labels for site in sites if site.path == self.site.resolve()), None)
+        write_text(run / SITE_LABELS, json.dumps(site_labelling(self.site, final.task, labels)))
         return run, [run / "bundles" / name for name in sources]
 
-    def offer_scans(self, task: Task, note: Callable[[str], None]) -> int:
+    def labelling_in(self, run: Path) -> Labelling | None:
+        """What this site's earlier labels mean, if the federation that trained the offered model said so."""
+        labelling: Labelling | None = json.loads((run / SITE_LABELS).read_bytes())
+        return labelling
+
+    def offer_scans(self, task: Task, note: Callable[[str], None], labelling: Labelling | None = None) -> int:
         """Copy each case's first sequence, and offer a label that it has as a draft. Returns their number."""
         cases, index = [case for case in find_cases(self.site, task) if case.scanned(task)], ScanIndex(self.site)
         self.site.joinpath(*FINAL).mkdir(parents=True, exist_ok=True)
@@ -73,7 +87,7 @@ class Workspace:
                 name = known.get(case.name) or next(p.name for p in numbered(Path(case.name)) if p.name not in taken)
                 index.entries[name] = index.entry_of(source)
                 copies.add(copy := self.studies / f"{name}{self._suffix(source)}")
-                self._offer(case, task, copy)
+                self._offer(case, task, copy, labelling)
             except InputError as error:
                 note(f"{case.name}: {error}")
         index.save()
@@ -103,9 +117,9 @@ class Workspace:
         own = image_suffix(path_of(source))
         return own if own in (".nii", ".nrrd") else ".nii.gz"
 
-    def _offer(self, case: Case, task: Task, copy: Path) -> None:
+    def _offer(self, case: Case, task: Task, copy: Path, labelling: Labelling | None) -> None:
         """A name always stands for the same content, so a copy that is there is current."""
-        has_draft = case.labelled and not (isinstance(label := case.label(task), Path) and tag_of(label))
+        has_draft = case.labelled and not (isinstance(label := case.label(task, labelling), Path) and tag_of(label))
         if copy.exists() and not has_draft:
             return
         scan = read_volume(case.scans(task)[0])
@@ -113,7 +127,10 @@ class Workspace:
         if not copy.exists():
             write_volume(replace(plain, path=copy))
         if has_draft:
-            truth = load_record(record_of(case, task), task).truth  # it is checked as for training
+            subject = load_record(record_of(case, task, labelling), task)  # it is checked as for training
+            # A group of classes is left out of the draft: under the name of its first class it would be wrong.
+            alone = [drawn.channel for key, drawn in subject.drawn.items() if key in task.classes]
+            truth = np.where(np.isin(subject.truth, alone), subject.truth, 0)
             write_volume(replace(plain, voxels=truth, path=self.studies.joinpath(*DRAFT, copy.name)))
 
 
@@ -122,14 +139,51 @@ def link(path: Path, target: Path) -> None:
         path.symlink_to(target)
 
 
-def _bundles_of(model: Path | None, task: str | None) -> dict[str, Path]:
-    if task not in (None, *BUNDLES):
-        raise UsageError(f"The task is '{task}', but must be tissue or stroke.")
-    if model is None:
-        return {name: shipped_bundle(name) for name in reversed(BUNDLES[task or "tissue"])}
-    names = [name for each in BUNDLES for name in reversed(BUNDLES[each]) if task in (None, each)]
+def _shipped_bundles(wanted: Mapping[str, Any]) -> dict[str, BundleConfig]:
+    """The task's own bundles, the final one first. Weights are shipped only for a task's usual channels and classes."""
+    configs = checked(given_settings(None, wanted) | {"sites": {"site": {}}}, "settings").bundle_configs()
+    sources = {}
+    for name, config in reversed(configs.items()):
+        shipped = BundleConfig(config.root)
+        usual, asked = shipped.config("train"), config.config("train")
+        changes = {key: asked[key] for key in asked if key != "epochs" and asked[key] != usual[key]}
+        if changes and (config.root / "models/model.pt").exists():
+            raise UsageError(
+                f"The shipped {name} has other channels or classes. Leave them out, or give --task custom."
+            )
+        sources[name] = shipped.having(**changes)
+    return sources
+
+
+def _trained_bundles(model: Path, wanted: Mapping[str, Any]) -> dict[str, BundleConfig]:
+    """The bundles of a run, the final one first, or the one bundle that `model` is."""
+    if wanted.get("channels") or wanted.get("classes"):
+        raise UsageError(f"{model} has its own channels and classes. Leave out --channels and --classes.")
+    tasks = [task_named(wanted["task"])] if wanted.get("task") else TASKS.values()
+    names = [name for task in tasks for name in reversed(task.bundles)]
     if found := {name: root for name in names if ((root := model / "bundles" / name) / "models/model.pt").is_file()}:
-        return found
+        return {name: BundleConfig(root) for name, root in found.items()}
     if (model / "models/model.pt").is_file() and model.resolve().name in names:
-        return {model.resolve().name: model}
-    raise UsageError(f"{model} holds no trained {task or ''} model. Give a finished run's folder.".replace("  ", " "))
+        return {model.resolve().name: BundleConfig(model)}
+    kind = f"{wanted['task']} model" if wanted.get("task") else "model"
+    raise UsageError(f"{model} holds no trained {kind}. Give a finished run's folder.")
+
+
+def _copy_bundle(source: BundleConfig, copy: Path) -> None:
+    """Copy a bundle whole or not at all, with its overrides written into its configs."""
+    draft = copy.with_name(f".{copy.name}")
+    shutil.rmtree(draft, ignore_errors=True)
+    for path in (path for path in source.root.glob("*/*") if path.is_file()):  # an installed folder is read-only
+        (draft / path.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, draft / path.parent.name / path.name)
+    if source.overrides:
+        Bundle(source.root, source.overrides).write_configs(draft)
+    draft.rename(copy)
+
+
+def _as_settings(final: BundleConfig, preset: str) -> dict[str, Any]:
+    """What a run that starts from this bundle inherits."""
+    task = final.task
+    described = final.config("train") | {"quantitative": list(task.quantitative), "task": task.name, "preset": preset}
+    inherited = [name for name in Settings.marked(Role.INHERITED) if Settings.applies(name, task)]
+    return {name: described[name] for name in inherited if name in described}

@@ -3,5 +3,6 @@
 from fedpipeline.networks.refiner import Refiner
 from fedpipeline.networks.sumnet import SUMNet
 from fedpipeline.networks.threshnet import ThreshNet
+from fedpipeline.networks.unet import UNet
 
-__all__ = ["Refiner", "SUMNet", "ThreshNet"]
+__all__ = ["Refiner", "SUMNet", "ThreshNet", "UNet"]

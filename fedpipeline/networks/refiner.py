@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedpipeline.networks.blocks import Up, convolution, probabilities_of
 from fedpipeline.networks.strict import StrictNetwork
 from fedpipeline.networks.threshnet import ThreshNet
 
@@ -46,9 +47,7 @@ class Refiner(StrictNetwork):
     def forward(self, slabs: Tensor) -> Tensor:
         """Probabilities (N, 1 + class, H, W) for whole slabs, whose H and W are multiples of 8."""
         view, maximum = self.threshnet.observe(slabs[:, self.centre : self.centre + 1])
-        logits = self.cascade(slabs, self.coarse_masks(slabs, view, maximum))[-1].float()
-        odds = (logits - logits.amax(1, keepdim=True)).exp()  # ONNX Runtime's softmax is slow over so few channels
-        return odds / odds.sum(1, keepdim=True)
+        return probabilities_of(self.cascade(slabs, self.coarse_masks(slabs, view, maximum))[-1].float())
 
     def coarse_masks(self, slabs: Tensor, view: Tensor, maximum: Tensor) -> Tensor:
         """ThreshNet's masks on `slabs`, which may be patches of the slices that `view` shows whole."""
@@ -98,12 +97,6 @@ def as_mask(logits: Tensor, scale: int, detached: bool) -> Tensor:
     return F.interpolate(logits.softmax(1)[:, 1:], scale_factor=float(scale), mode="bilinear")
 
 
-def convolution(inputs: int, outputs: int, *, stride: int = 1) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)
-    )
-
-
 class Residual(nn.Module):
     """Halves the resolution, then adds a branch of `depth` convolutions."""
 
@@ -115,17 +108,6 @@ class Residual(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.down(x)
         return x + self.branch(x)
-
-
-class Up(nn.Module):
-    """Doubles the resolution and merges the encoder's features."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.narrow, self.merge = nn.Conv2d(inputs, outputs, 1), convolution(outputs, outputs)
-
-    def forward(self, x: Tensor, skip: Tensor) -> Tensor:
-        return self.merge(F.interpolate(self.narrow(x), scale_factor=2.0).add_(skip))
 
 
 class PyramidPooling(nn.Module):

@@ -13,42 +13,50 @@ from fedpipeline.io.volume import Volume
 from fedpipeline.preprocessing.intensities import foreground
 from fedpipeline.preprocessing.onnx_session import session
 from fedpipeline.preprocessing.resampling import bounding_box, resample, sides
+from fedpipeline.tasks import Task
 
 VOXEL_MM = 2.5
 STRIDE = 16
 AIR = 8  # voxels put around the scan: the network has only seen heads with room around them
-EXTENT_MM = (16, 512)
 SMALLEST_HEAD_ML = 200  # of foreground; a head at half its size has more
 # A foreground with less than these, and so no skull or air, is a stripped brain without asking the network.
 PLAIN_ML, PLAIN_DARK_SHARE = 1800, 0.1
 MOST_OUTSIDE = 0.3  # the share of a stripped brain's foreground that the network may leave out
-LEAST_HEAD_MM = {"tissue": 140, "stroke": 80}  # the longest side of a head; stroke models serve newborns too
 LEAST_BRAIN_ML = 100
 
 
 @dataclass(frozen=True, eq=False)
 class Brain:
-    """Where the brain is on a scan's own grid, the value of the air around it, and whether a skull was removed."""
+    """Where the brain is on a scan's own grid, the value of the air around it, and whether a skull was removed.
+
+    `scan_extent` gives the sides, in mm, of all that the scan shows.
+    """
 
     mask: np.ndarray
     background: float
+    scan_extent: np.ndarray
     extracted: bool = False
 
 
-def find_brain(scan: Volume, task: str) -> Brain:
+def find_brain(scan: Volume, task: Task) -> Brain:
+    """The brain or, where the task keeps the skull or takes a part of a head, all that the scan shows."""
+    (shortest, longest), least_head = task.checks.extent_mm, task.checks.least_head_mm
     filled, background = foreground(scan.voxels)
     if not filled.any():
         raise InputError(f"{scan} is blank: every voxel has the same value. Export the scan again.")
     box = bounding_box(filled)
     extent = (scan.spacing * sides(box)).round(2)
-    if extent.min() < EXTENT_MM[0] or extent.max() > EXTENT_MM[1]:
+    if extent.min() < shortest or extent.max() > longest:
         raise InputError(
             f"{scan} shows something of {_in_words(extent)}, but each side must be "
-            f"{EXTENT_MM[0]} to {EXTENT_MM[1]} mm. Check the voxel size in its header."
+            f"{shortest} to {longest} mm. Check the voxel size in its header."
         )
+    unchanged = Brain(filled, background, extent)
+    if not task.remove_skull:
+        return unchanged
     filled_ml = np.count_nonzero(filled) * scan.voxel_ml
     if filled_ml < SMALLEST_HEAD_ML or (filled_ml < PLAIN_ML and _dark_share(scan, filled) < PLAIN_DARK_SHARE):
-        return Brain(filled, background)
+        return unchanged
 
     coarse = np.where(filled[box], scan.voxels[box], np.float32(background)).astype(np.float32, copy=False)
     coarse = normalised(resample(coarse.T, tuple(np.round(extent / VOXEL_MM).astype(int))[::-1]).T)
@@ -57,16 +65,18 @@ def find_brain(scan: Volume, task: str) -> Brain:
     mask[box] = resample(logits.T, filled[box].shape[::-1]).T > 0
     mask &= np.isfinite(scan.voxels)
     if np.count_nonzero(mask & filled) > (1 - MOST_OUTSIDE) * np.count_nonzero(filled):
-        return Brain(filled, background)
+        return unchanged
     head = VOXEL_MM * sides(bounding_box(coarse > 0.3)) if coarse.max() > 0.3 else extent
-    if head.max() < LEAST_HEAD_MM[task]:
+    if least_head and head.max() < least_head:
         raise InputError(
             f"{scan} shows a head of {_in_words(head)}, which is too small: an adult's is about 190 mm long. "
             "Correct the voxel size in its header."
         )
     if np.count_nonzero(mask) * scan.voxel_ml < LEAST_BRAIN_ML:
+        if not least_head:
+            return unchanged
         raise InputError(f"{scan} shows no brain. Check that it is an MRI of the head, and its voxel size.")
-    return Brain(mask, background, extracted=True)
+    return Brain(mask, background, extent, extracted=True)
 
 
 def normalised(coarse: np.ndarray) -> np.ndarray:
@@ -85,7 +95,10 @@ def _dark_share(scan: Volume, filled: np.ndarray) -> float:
 
 
 def _logits(coarse: np.ndarray, orientation: np.ndarray) -> np.ndarray:
-    """Positive in one solid piece. The network's answers for the head and its mirror image are averaged."""
+    """The network's mean logits for the head and its mirror image.
+
+    They are positive in the largest connected component of its answer, with the holes filled, and nowhere else.
+    """
     from scipy import ndimage  # a fifth of a second that stripped scans need not wait
 
     ras = orientations.apply_orientation(coarse, orientation)

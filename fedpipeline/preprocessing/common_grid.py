@@ -9,17 +9,21 @@ from fedpipeline.errors import InputError
 from fedpipeline.io.labels import on_grid_of
 from fedpipeline.io.volume import Volume
 from fedpipeline.preprocessing.intensities import in_standard_units
+from fedpipeline.tasks import Task
 
 LEAST_OVERLAP = 0.25  # of the brain; a perfusion slab need not cover all of it
 
 
-def on_first_grid(channels: Sequence[str], scans: Sequence[Volume], brain: np.ndarray) -> dict[str, np.ndarray]:
+def on_first_grid(task: Task, scans: Sequence[Volume], brain: np.ndarray) -> dict[str, np.ndarray]:
     """Each sequence inside `brain`, which lies on the first one's grid."""
     return {
         channel: in_standard_units(
-            channel, scan.voxels if scan is scans[0] else _resampled(scan, scans[0], brain), brain, scan.path
+            task.scaling_of(channel),
+            scan.voxels if scan is scans[0] else _resampled(scan, scans[0], brain),
+            brain,
+            scan.path,
         )
-        for channel, scan in zip(channels, scans, strict=True)
+        for channel, scan in zip(task.channels, scans, strict=True)
     }
 
 

@@ -3,24 +3,23 @@
 Training, `segment` and the bundles all call `conform` and `restore`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from nibabel import orientations
 
+from fedpipeline.errors import InputError
 from fedpipeline.io.volume import Volume
 from fedpipeline.preprocessing.brain_extraction import find_brain
+from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.common_grid import on_first_grid
 from fedpipeline.preprocessing.intensities import scale_for_network, scale_t1
-from fedpipeline.preprocessing.resampling import Box, bounding_box, most_likely, resample, sides
+from fedpipeline.preprocessing.resampling import Box, bounding_box, resample, sides
 from fedpipeline.tasks import Task
 
 RAS = orientations.axcodes2ornt("RAS")
-# Interpolation blurs boundaries, so an axis (R, A, S) whose voxel size in mm lies in its range is
-# left alone. Any other is resampled to the task's usual size.
-KEPT_SPACING = {"tissue": ((0.8, 1.2), (0.8, 1.6), (0.8, 1.2)), "stroke": ((0.9, 2.5), (0.9, 2.5), (0.9, np.inf))}
-USUAL_SPACING = {"tissue": 1.0, "stroke": 1.5}
+MAX_CONFORMED_VOXELS = 640**3
 MARGIN = 2  # voxels kept around the brain
 
 
@@ -34,10 +33,17 @@ class Geometry:
     shape: tuple[int, ...]
     spacing: np.ndarray  # of the scan, along R, A and S
     extracted: bool  # whether a skull was removed
+    scan_voxel_ml: float
+    scan_extent: np.ndarray  # the sides, in mm, of all that the scan shows, a skull included
+
+    @property
+    def extent(self) -> np.ndarray:
+        """The sides of the conformed grid, in mm."""
+        return np.asarray(self.spacing * sides(self.box))
 
     @property
     def conformed_spacing(self) -> np.ndarray:
-        return np.asarray(self.spacing * sides(self.box) / self.shape)
+        return np.asarray(self.extent / self.shape)
 
     @property
     def voxel_ml(self) -> float:
@@ -60,38 +66,52 @@ def conform(scans: Sequence[Volume], task: Task) -> tuple[np.ndarray, Geometry]:
     """
     scan = scans[0]
     orientation = orientations.io_orientation(scan.affine)
-    spacing = scan.spacing[np.argsort(orientation[:, 0])]
-    found = find_brain(scan, task.name)
+    along_ras = np.argsort(orientation[:, 0])
+    spacing, found = scan.spacing[along_ras], find_brain(scan, task)
     brain = orientations.apply_orientation(found.mask, orientation)
     box = bounding_box(brain, MARGIN)
-    extent = (spacing * sides(box)).round(2)  # formats round voxel sizes differently
-    shape = tuple(
-        side.stop - side.start if low <= round(size, 3) <= high else round(mm / USUAL_SPACING[task.name])
-        for side, size, mm, (low, high) in zip(box, spacing, extent, KEPT_SPACING[task.name], strict=True)
+    shape = conformed_shape(box, spacing, task)
+    if np.prod(shape, dtype=float) > MAX_CONFORMED_VOXELS:
+        raise InputError(
+            f"{scan} would have {' × '.join(map(str, shape))} voxels at this model's voxel size, and the limit is "
+            f"{MAX_CONFORMED_VOXELS:,}. Crop it to what the model was trained on."
+        )
+    geometry = Geometry(
+        orientation, brain.shape, box, shape, spacing, found.extracted, scan.voxel_ml, found.scan_extent[along_ras]
     )
-    if task.slice_size:
-        shape = (task.slice_size, task.slice_size, shape[2])
-    geometry = Geometry(orientation, brain.shape, box, shape, spacing, found.extracted)
-    if task.name == "tissue":
+    if task.scale_to_white_matter:
         channels = [scale_t1(geometry.crop(scan.voxels), brain[box], found.background, task.scale_floor)]
     else:
-        sequences = on_first_grid(list(task.channels), scans, found.mask)
-        channels = [scale_for_network(name, geometry.crop(voxels)) for name, voxels in sequences.items()]
+        sequences = on_first_grid(task, scans, found.mask).items()
+        channels = [scale_for_network(task.scaling_of(name), geometry.crop(voxels)) for name, voxels in sequences]
     return np.array([resample(channel, shape) for channel in channels], np.float32, order="C"), geometry
+
+
+def conformed_shape(box: Box, spacing: np.ndarray, task: Task) -> tuple[int, ...]:
+    """The number of voxels along R, A and S that a box of a scan with this voxel size is resampled to."""
+    extent = (spacing * sides(box)).round(2)  # formats round voxel sizes differently
+    sizes = [task.voxel_size_for(axis, size) for axis, size in enumerate(spacing)]
+    shape = tuple(
+        max(round(mm / size), 1) if size else int(count)
+        for size, mm, count in zip(sizes, extent, sides(box), strict=True)
+    )
+    return (task.slice_size, task.slice_size, shape[2]) if task.slice_size else shape
 
 
 def conform_label(label: np.ndarray, geometry: Geometry) -> np.ndarray:
     """Bring a label map on the scan's grid to the conformed grid."""
     cropped = geometry.crop(label)
-    return most_likely((cropped == value for value in range(int(cropped.max()) + 1)), geometry.shape)
+    if cropped.shape == geometry.shape:
+        return np.array(cropped, np.uint8, order="C")
+    return ClassMaps.of_label(cropped).most_likely(geometry.shape)
 
 
-def restore(probabilities: Iterable[np.ndarray], geometry: Geometry, values: np.ndarray | None = None) -> np.ndarray:
-    """Turn conformed probabilities (class, X, Y, Z) into a uint8 mask on the scan's own grid.
+def restore(probabilities: ClassMaps, geometry: Geometry, values: np.ndarray | None = None) -> np.ndarray:
+    """Turn conformed probabilities into a uint8 mask on the scan's own grid.
 
-    It holds each class's entry of `values`, or else its index.
+    It holds each class's entry of `values`, or else its output channel.
     """
-    winners = most_likely(probabilities, tuple(sides(geometry.box)))
+    winners = probabilities.most_likely(tuple(sides(geometry.box)))
     return geometry.uncrop(winners if values is None else values[winners])
 
 

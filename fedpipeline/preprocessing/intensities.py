@@ -7,19 +7,23 @@ import numpy as np
 
 from fedpipeline.errors import InputError
 from fedpipeline.io.volume import without_suffix
+from fedpipeline.tasks.sequences import Scaling
 
-# Sequences whose scale is the scanner's whim. Any other is quantitative, and keeps its physical scale.
-WEIGHTED = {"dwi", "b0", "b1000", "trace", "flair", "t1", "t1c", "t2"}
 T1_CEILING = 2.0  # conformed intensity at which hot voxels are cut
+MOST_NEGATIVE = 0.05  # the share of a weighted image that ringing from interpolation can leave under 0
 DELAY_UNIT = 6.0  # seconds
 TICKS = {"s": 1, "ds": 10, "ms": 1000}  # in a second
 
 
 def foreground(voxels: np.ndarray) -> tuple[np.ndarray, float]:
-    """What is not background, and the background's value. However tight the field of view, corners lie outside."""
+    """What is not background, and the background's value.
+
+    However tight the field of view around a brain, its corners lie outside. Where they disagree, the air is noisy or
+    the scan is a crop from inside the brain, and only zeros are left out.
+    """
     corners = np.nan_to_num(voxels[np.ix_(*[(0, -1)] * 3)], posinf=0, neginf=0)
     background = np.sort(corners, axis=None)[3]
-    brain = voxels != background
+    brain = voxels != (background if np.count_nonzero(corners == background) >= 4 else 0)
     if voxels.dtype.kind == "f":
         brain &= np.isfinite(voxels)
     return brain, float(background)
@@ -40,22 +44,26 @@ def scale_t1(voxels: np.ndarray, brain: np.ndarray, background: float, floor: fl
     return image.clip(0, T1_CEILING, out=image)
 
 
-def in_standard_units(channel: str, voxels: np.ndarray, brain: np.ndarray, path: Path) -> np.ndarray:
+def in_standard_units(scaling: Scaling, voxels: np.ndarray, brain: np.ndarray, path: Path) -> np.ndarray:
     """Tmax and TTP in seconds, ADC in 10⁻³ mm²/s, a weighted image in medians of the brain, any other as stored."""
     image = np.nan_to_num(np.where(brain, voxels, 0).astype(np.float32), posinf=0, neginf=0)
-    kind, positive = channel.lower(), image[image > 0]
+    if scaling == "weighted" and np.count_nonzero(image < 0) > MOST_NEGATIVE * np.count_nonzero(image):
+        # An offset or a z-score has moved the scanner's zero; the darkest voxel stands in for it.
+        inside = image != 0
+        image[inside] -= 1.0001 * image.min()
+    positive = image[image > 0]
     if not image.any():
         raise InputError(f"{path} is blank inside the brain. Export it again.")
     if not positive.size:
         return image
     median, high = np.percentile(positive, [50, 99]).tolist()
-    if kind in WEIGHTED:
+    if scaling == "weighted":
         return image / np.median(positive[positive > high / 5])  # noise in the air must not count
-    if kind == "adc":
+    if scaling == "adc":
         return image / 1000.0 ** round(np.log10(median) / 3)
-    if kind == "ttp":
+    if scaling == "ttp":
         return image / (_stated_ticks(path) or (1000 if median > 2000 else 10 if median > 70 else 1))
-    if kind == "tmax":
+    if scaling == "tmax":
         return image / (_stated_ticks(path) or _tmax_ticks(image[brain & image.any((0, 1))], median, high, path))
     return image
 
@@ -87,9 +95,8 @@ def _stated_ticks(path: Path) -> int | None:
         raise InputError(f'{sidecar(path)} must be JSON whose "Units" is one of {list(TICKS)}.') from error
 
 
-def scale_for_network(channel: str, image: np.ndarray) -> np.ndarray:
+def scale_for_network(scaling: Scaling, image: np.ndarray) -> np.ndarray:
     """Bring standard units near 1 by a fixed function, so that a threshold means the same in every scan."""
-    kind = channel.lower()
-    if kind == "ttp":  # counted from the brain's usual peak, not from the start of the scan
+    if scaling == "ttp":  # counted from the brain's usual peak, not from the start of the scan
         image = np.where(image != 0, image - np.median(image[image != 0]), 0)
-    return np.arcsinh(image / DELAY_UNIT if kind in ("tmax", "ttp") else image)
+    return np.arcsinh(image / DELAY_UNIT if scaling in ("tmax", "ttp") else image)

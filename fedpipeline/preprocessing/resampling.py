@@ -1,12 +1,11 @@
 """Cropping and resizing volumes along their own axes."""
 
 import math
-from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
 
 Box = tuple[slice, ...]
-ROWS = 8
 
 
 def bounding_box(mask: np.ndarray, margin: int = 0) -> Box:
@@ -22,37 +21,58 @@ def sides(box: Box) -> np.ndarray:
     return np.array([side.stop - side.start for side in box])
 
 
-def most_likely(scores: Iterable[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-    """The index of the highest score at each voxel of `shape`. It resamples a few rows at a time, to spare memory."""
-    scores, winner = list(scores), np.zeros(shape, np.uint8)
-    for rows in (slice(start, start + ROWS) for start in range(0, shape[0], ROWS)):
-        best, won = np.zeros(winner[rows].shape, np.float32), winner[rows]
-        for index, score in enumerate(scores):
-            resampled = resample(score, shape, rows)
-            np.maximum(won, (resampled > best) * np.uint8(index), out=won)
-            np.maximum(best, resampled, out=best)
-    return winner
+def whole(shape: tuple[int, ...]) -> Box:
+    """The box that covers a grid."""
+    return tuple(slice(0, size) for size in shape)
 
 
-def resample(voxels: np.ndarray, shape: tuple[int, ...], rows: slice = slice(None)) -> np.ndarray:
+def within(box: Box, outer: Box) -> Box:
+    """The indices of `box` in an array that covers `outer`."""
+    return tuple(slice(side.start - out.start, side.stop - out.start) for side, out in zip(box, outer, strict=True))
+
+
+def resample(voxels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Interpolate linearly along an axis that grows, and average along one that shrinks.
 
     One matrix product per axis does both. `scipy.ndimage.zoom` aliases when it shrinks.
-    It returns only `rows` of the first axis.
     """
-    for axis, (old, new) in enumerate(zip(voxels.shape, shape, strict=True)):
-        wanted = rows if axis == 0 else slice(None)
-        if old == new:
-            voxels = voxels[wanted]
-            continue
-        centres = (np.arange(new)[wanted, None] + 0.5) * old / new
-        reach, starts = max(old / new, 1) / 2, np.arange(old)
-        overlap = (np.minimum(centres + reach, starts + 1) - np.maximum(centres - reach, starts)).clip(0)
-        weights = (overlap / overlap.sum(1, keepdims=True)).astype(np.float32)
-        if axis == 0:  # only the rows that count are read
-            first, last = np.flatnonzero(weights.any(0))[[0, -1]]
-            weights, voxels = weights[:, first : last + 1], voxels[first : last + 1]
-        before, after = voxels.shape[:axis], voxels.shape[axis + 1 :]
-        flat = np.ascontiguousarray(voxels, np.float32).reshape(math.prod(before), weights.shape[1], -1)
-        voxels = (weights @ flat if after else flat[..., 0] @ weights.T).reshape(*before, -1, *after)
+    return resample_box(voxels, whole(voxels.shape), voxels.shape, whole(shape), shape)
+
+
+def reach_of(box: Box, shape: tuple[int, ...], new_shape: tuple[int, ...]) -> Box:
+    """The voxels of `new_shape` that resampling computes from any in `box`, on a grid of `shape`."""
+    return tuple(
+        _span(_weights(old, new)[:, side].sum(1)) for side, old, new in zip(box, shape, new_shape, strict=True)
+    )
+
+
+def resample_box(
+    voxels: np.ndarray, box: Box, shape: tuple[int, ...], new_box: Box, new_shape: tuple[int, ...]
+) -> np.ndarray:
+    """`new_box` of the resampled volume that holds `voxels` in `box` of `shape`, and 0 elsewhere.
+
+    `new_box` must lie within the reach of `box`.
+    """
+    for axis, (side, old, new_side, new) in enumerate(zip(box, shape, new_box, new_shape, strict=True)):
+        weights = _weights(old, new)[new_side, side]
+        used = _span(weights.sum(0))
+        voxels = voxels[(slice(None),) * axis + (used,)]
+        if old != new:
+            weights, before, after = weights[:, used], voxels.shape[:axis], voxels.shape[axis + 1 :]
+            flat = np.ascontiguousarray(voxels, np.float32).reshape(math.prod(before), weights.shape[1], -1)
+            voxels = (weights @ flat if after else flat[..., 0] @ weights.T).reshape(*before, -1, *after)
     return voxels
+
+
+@lru_cache(maxsize=16)
+def _weights(old: int, new: int) -> np.ndarray:
+    """The share (new, old) that each old voxel of an axis has in each new one."""
+    centres = (np.arange(new)[:, None] + 0.5) * old / new
+    reach, starts = max(old / new, 1) / 2, np.arange(old)
+    overlap = (np.minimum(centres + reach, starts + 1) - np.maximum(centres - reach, starts)).clip(0)
+    return np.asarray(overlap / overlap.sum(1, keepdims=True), np.float32)
+
+
+def _span(marked: np.ndarray) -> slice:
+    places = np.flatnonzero(marked)
+    return slice(int(places[0]), int(places[-1]) + 1)

@@ -1,8 +1,9 @@
-"""Whether a conformed scan looks like a T1 of a brain. No model is needed to tell."""
+"""Whether a conformed scan is one that its task reads. No model is needed to tell."""
 
 import numpy as np
 
 from fedpipeline.preprocessing.conform import Geometry
+from fedpipeline.tasks import Task
 
 BRAIN_ML = (700, 2400)  # from a child's brain to a large adult's with a rim of CSF
 MOST_CUT_CM2 = 40  # such a cut takes about 1% of a brain; a tight crop only touches it
@@ -10,6 +11,7 @@ LEAST_SMOOTHNESS = 0.3
 LEAST_CONTRAST = 1.045
 LEAST_WHITE = 0.7  # in conformed intensity
 MOST_EVEN = 0.85  # of white matter: the darkest tenth of the core, which on a T1 is ventricles and sulci
+EXTENT_LEEWAY = 1.4  # a factor
 DARK = 0.4  # of white matter: CSF
 
 
@@ -18,19 +20,31 @@ def brain_ml(image: np.ndarray, geometry: Geometry) -> float:
     return np.count_nonzero(image[0]) * geometry.voxel_ml
 
 
-def size_doubt(ml: float) -> str | None:
+def size_problem(ml: float) -> str | None:
+    """Why a brain cannot have this volume, or None."""
     low, high = BRAIN_ML
     if low <= ml <= high:
         return None
     return f"the brain measures {ml:.0f} mL, but must have {low} to {high}. Check the voxel size in the header."
 
 
-def t1_doubt(image: np.ndarray, geometry: Geometry) -> str | None:
+def t1_problem(image: np.ndarray, geometry: Geometry) -> str | None:
     """Why this is not a T1 of a whole brain, or None."""
-    return size_doubt(brain_ml(image, geometry)) or _contrast_doubt(image[0]) or _coverage_doubt(image, geometry)
+    return size_problem(brain_ml(image, geometry)) or _contrast_problem(image[0]) or _coverage_problem(image, geometry)
 
 
-def _coverage_doubt(image: np.ndarray, geometry: Geometry) -> str | None:
+def field_of_view_problem(geometry: Geometry, task: Task) -> str | None:
+    """Why the scan shows another part of the head than the model's training scans did, or None."""
+    if not task.field_of_view:
+        return None
+    least, most = np.array(task.field_of_view)
+    if (geometry.extent >= least / EXTENT_LEEWAY).all() and (geometry.extent <= most * EXTENT_LEEWAY).all():
+        return None
+    shown, low, high = (" × ".join(f"{mm:.0f}" for mm in each) for each in (geometry.extent, least, most))
+    return f"it shows {shown} mm, but the model was trained on {low} to {high} mm. Give a scan of the same region."
+
+
+def _coverage_problem(image: np.ndarray, geometry: Geometry) -> str | None:
     """A conformed brain has a margin around it, unless the field of view ends there."""
     for axis in range(3):
         pixels = max(np.count_nonzero(image[0].take(end, axis)) for end in (0, -1))
@@ -39,7 +53,7 @@ def _coverage_doubt(image: np.ndarray, geometry: Geometry) -> str | None:
     return None
 
 
-def _contrast_doubt(t1: np.ndarray) -> str | None:
+def _contrast_problem(t1: np.ndarray) -> str | None:
     if _smoothness(t1) < LEAST_SMOOTHNESS:
         return "it shows noise, not anatomy. Check that it is a T1."
     outer, deep, core = _layers(t1)

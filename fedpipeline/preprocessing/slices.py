@@ -6,12 +6,15 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from fedpipeline.preprocessing.class_maps import ClassMaps, Part
+
 Plane = Literal["sagittal", "coronal", "axial"]
 Network = Callable[[np.ndarray], np.ndarray]
-Map = Callable[..., Iterable[np.ndarray]]
+Map = Callable[..., Iterable[Any]]
 Window = tuple[slice, slice]  # rows and columns; where they run past a slice's end, it is padded with zeros
 GROUP = 4  # neighbouring slices that share a cropped window, and so make a batch
 MARGIN = 2  # pixels that such a window keeps around the brain
+NEGLIGIBLE = 0.005  # a class is kept only in the box where its probability is higher
 AXIS: dict[Plane, int] = {"sagittal": 0, "coronal": 1, "axial": 2}
 
 
@@ -22,7 +25,9 @@ class Slicing:
     A slab's channels are `context` slices, the slice to label and `context` more, each with all its
     `sequences`. With `position` there follows each pixel's place in the brain: distance from the midline,
     back to front, and bottom to top. Its sides are multiples of `stride`.
-    With `mirrored`, predictions are also averaged over the volume's four mirror images in X and Y.
+    With `sided`, the network must tell left from right: it is always given the position, whose first channel then runs
+    from left to right.
+    With `mirrored`, and unless it is `sided`, predictions are averaged over the volume's four mirror images in X and Y.
     With `cropped`, a slab covers only the box around the brain in that slice, and all else is background.
     """
 
@@ -33,22 +38,39 @@ class Slicing:
     stride: int = 8
     mirrored: bool = False
     cropped: bool = False
+    sided: bool = False
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
         """From the top-level keys of a bundle's config."""
-        keys = ("planes", "context", "position", "stride", "mirrored", "cropped")
+        keys = ("planes", "context", "position", "stride", "mirrored", "cropped", "sided")
         return cls(sequences=list(config["channels"]), **{key: config[key] for key in keys if key in config})
 
     @property
     def channel_names(self) -> list[str]:
         offsets = range(-self.context, self.context + 1)
         slices = [f"{name}, slice {offset:+}" if offset else name for offset in offsets for name in self.sequences]
-        return slices + ["distance from the midline", "back to front", "bottom to top"] * self.position
+        if not self.has_position:
+            return slices
+        return [
+            *slices,
+            "left to right" if self.sided else "distance from the midline",
+            "back to front",
+            "bottom to top",
+        ]
+
+    @property
+    def has_position(self) -> bool:
+        return self.position or self.sided
+
+    @property
+    def image_channels(self) -> int:
+        """How many of a slab's channels hold slices. The position follows them."""
+        return (2 * self.context + 1) * len(self.sequences)
 
     @property
     def channels(self) -> int:
-        return (2 * self.context + 1) * len(self.sequences) + 3 * self.position
+        return self.image_channels + (3 if self.has_position else 0)
 
     @property
     def centre(self) -> slice:
@@ -77,54 +99,59 @@ class Slicing:
         slab = np.empty((self.channels, rows.stop - rows.start, columns.stop - columns.start), np.float32)
         slices = cut(image, plane, index, window, self.context)
         slab[: len(slices) * len(image)] = slices.reshape(-1, *slab.shape[1:])
-        if self.position:
+        if self.has_position:
             places = [np.arange(rows.start, rows.stop)[:, None], np.arange(columns.start, columns.stop)]
             places.insert(AXIS[plane], np.array(index))
             right, front, top = (
                 (2 * place + 1) / size - 1 for place, size in zip(places, image.shape[1:], strict=True)
             )
-            slab[-3], slab[-2], slab[-1] = np.abs(right), front, top
+            slab[-3], slab[-2], slab[-1] = right if self.sided else np.abs(right), front, top
         return slab
 
-    def predict(
-        self,
-        image: np.ndarray,
-        network: Network,
-        *,
-        batch: int,
-        map_: Map = map,
-    ) -> np.ndarray:
-        """Run `network` on every slab, and return its mean over the planes as (class, X, Y, Z).
+    def predict(self, image: np.ndarray, network: Network, *, batch: int, map_: Map = map) -> ClassMaps:
+        """Run `network` on every slab of (channel, X, Y, Z), and return its mean over the planes and mirror images.
 
         Pass a pool's `map` to run batches side by side. `cropped` slabs come in batches of their own size.
         """
-        total = self._over_planes(image, network, batch, map_)
-        mirrors = ((1,), (2,), (1, 2)) if self.mirrored else ()
-        for axes in mirrors:
-            total += np.flip(self._over_planes(np.flip(image, axes), network, batch, map_), axes)
-        if (count := len(self.planes) * (1 + len(mirrors))) > 1:
-            total /= count
-        total[0] += 1
-        return total
+        batch, shape = GROUP if self.cropped else batch, image.shape[1:]
+        mirrors = ((), (0,), (1,), (0, 1)) if self.mirrored and not self.sided else ((),)
 
-    def _over_planes(self, image: np.ndarray, network: Network, batch: int, map_: Map) -> np.ndarray:
-        """The sum over planes, with 1 taken from the background, so that what no window covers adds nothing."""
-        batch = GROUP if self.cropped else batch
-        batches = [(plane, start) for plane in self.planes for start in range(0, image.shape[1 + AXIS[plane]], batch)]
+        def run(job: tuple[tuple[int, ...], Plane, int]) -> list[Part | None]:
+            axes, plane, start = job
+            seen = np.flip(image, tuple(1 + axis for axis in axes))
+            window, indices = self.window(seen, plane, start), range(shape[AXIS[plane]])[start : start + batch]
+            output = network(np.stack([self.slab(seen, plane, index, window) for index in indices]))
+            return [part and _mirrored(part, axes, shape) for part in _parts_of(output, plane, start, window, shape)]
 
-        def run(job: tuple[Plane, int]) -> tuple[Window, np.ndarray]:
-            plane, start = job
-            window, indices = self.window(image, plane, start), range(image.shape[1 + AXIS[plane]])
-            return window, network(np.stack([self.slab(image, plane, i, window) for i in indices[start:][:batch]]))
+        jobs = [(a, p, start) for a in mirrors for p in self.planes for start in range(0, shape[AXIS[p]], batch)]
+        pieces = [[part for part in parts if part] for parts in zip(*map_(run, jobs), strict=True)]
+        return ClassMaps.mean_of(shape, pieces, len(mirrors) * len(self.planes))
 
-        total = np.empty(0, np.float32)
-        for (plane, start), (window, output) in zip(batches, map_(run, batches), strict=True):
-            if not total.size:
-                total = np.zeros((output.shape[1], *image.shape[1:]), np.float32)
-            covered = stacked(total, plane)[start : start + batch, :, *window]
-            covered += output[:, :, : covered.shape[2], : covered.shape[3]]
-            covered[:, 0] -= 1
-        return total
+
+def _parts_of(output: np.ndarray, plane: Plane, start: int, window: Window, shape: Sequence[int]) -> list[Part | None]:
+    """Each class's part of the volume, from a network's `output` for a `window` of the slices from `start` on."""
+    height, width = (size - side.start for size, side in zip(np.delete(shape, AXIS[plane]), window, strict=True))
+    output = output[:, 1:, :height, :width]
+    likely = output.max(0) > NEGLIGIBLE
+    parts: list[Part | None] = [None] * len(likely)
+    for index in np.flatnonzero(likely.any((1, 2))):
+        rows, columns = (
+            slice(ends[0], ends[-1] + 1) for ends in (np.flatnonzero(likely[index].any(a)) for a in (1, 0))
+        )
+        box = [
+            slice(side.start + own.start, side.start + own.stop)
+            for side, own in zip(window, (rows, columns), strict=True)
+        ]
+        box.insert(AXIS[plane], slice(start, start + len(output)))
+        parts[index] = Part(tuple(box), np.moveaxis(output[:, index, rows, columns].copy(), 0, AXIS[plane]))
+    return parts
+
+
+def _mirrored(part: Part, axes: tuple[int, ...], shape: Sequence[int]) -> Part:
+    box = list(part.box)
+    for axis in axes:
+        box[axis] = slice(shape[axis] - box[axis].stop, shape[axis] - box[axis].start)
+    return Part(tuple(box), np.flip(part.values, axes))
 
 
 def cut(volume: np.ndarray, plane: Plane, index: int, window: Window, context: int = 0) -> np.ndarray:

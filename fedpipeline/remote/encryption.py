@@ -1,6 +1,6 @@
-"""Secure aggregation with NVFLARE's CKKS keys: sites seal their weights, and the server averages them unread.
+"""Secure aggregation with NVFLARE's CKKS keys: sites encrypt their weights, and the server averages them unread.
 
-A sealed model is a set of byte tensors, so it travels and is stored like any other.
+An encrypted model is a set of byte tensors, so it travels and is stored like any other.
 """
 
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from fedpipeline.federation.messages import Models, Reply, Request
 from fedpipeline.federation.strategies.averaging import FedAvg, State, weighted_mean
 
 SLOTS = 4096  # values in one ciphertext
-SEALED = "sealed."
+PART = "sealed."  # starts the name of each ciphertext, in checkpoints too
 LARGEST = 2.0**18  # a larger value would wrap around in the mean
 
 
@@ -36,31 +36,31 @@ def read_keys(path: Path) -> Any:
 
 
 @dataclass(frozen=True)
-class Sealer:
+class Cipher:
     """A site's side. `like` gives each model's names, shapes and types."""
 
     keys: Any
     like: Models
 
-    def seal(self, models: Models) -> Models:
-        sealed = {}
+    def encrypt(self, models: Models) -> Models:
+        encrypted = {}
         for name, like in self.like.items():
             values = _checked(torch.cat([models[name][key].flatten().double() for key in like]), "this site's update")
             parts = {
-                f"{SEALED}{n}": tenseal.ckks_vector(self.keys, v.tolist()) for n, v in enumerate(values.split(SLOTS))
+                f"{PART}{n}": tenseal.ckks_vector(self.keys, v.tolist()) for n, v in enumerate(values.split(SLOTS))
             }
-            sealed[name] = _as_tensors(parts)
-        return sealed
+            encrypted[name] = _as_tensors(parts)
+        return encrypted
 
-    def unseal(self, models: Models) -> Models:
+    def decrypt(self, models: Models) -> Models:
         """The first weights of a run are no secret, and come plain."""
         return {
-            name: self._unseal(each, self.like[name]) if _is_sealed(each) else each for name, each in models.items()
+            name: self._decrypt(each, self.like[name]) if _is_encrypted(each) else each for name, each in models.items()
         }
 
-    def _unseal(self, sealed: Mapping[str, Any], like: Mapping[str, Any]) -> dict[str, Any]:
-        parts = _as_vectors(sealed, self.keys)
-        values = torch.cat([torch.tensor(parts[f"{SEALED}{n}"].decrypt()) for n in range(len(parts))])
+    def _decrypt(self, encrypted: Mapping[str, Any], like: Mapping[str, Any]) -> dict[str, Any]:
+        parts = _as_vectors(encrypted, self.keys)
+        values = torch.cat([torch.tensor(parts[f"{PART}{n}"].decrypt()) for n in range(len(parts))])
         pieces = _checked(values, "the server's average").split([tensor.numel() for tensor in like.values()])
         return {
             key: (piece if tensor.is_floating_point() else piece.round()).to(tensor.dtype).view(tensor.shape).clone()
@@ -69,23 +69,23 @@ class Sealer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SealedAverage(FedAvg):
+class EncryptedAverage(FedAvg):
     """The server's side. It can check an update's size and form; the values are checked at the sites."""
 
     keys: Any
     like: Models
 
-    def misfit(self, request: Request, reply: Reply) -> str | None:
+    def weights_problem(self, request: Request, reply: Reply) -> str | None:
         if reply.models.keys() != self.like.keys():
             return "its weights have the wrong names or shapes"
         for name, like in self.like.items():
             whole, rest = divmod(sum(tensor.numel() for tensor in like.values()), SLOTS)
-            due = {f"{SEALED}{n}": size for n, size in enumerate([SLOTS] * whole + [rest] * bool(rest))}
+            due = {f"{PART}{n}": size for n, size in enumerate([SLOTS] * whole + [rest] * bool(rest))}
             try:
                 if {key: part.size() for key, part in _as_vectors(reply.models[name], self.keys).items()} != due:
                     return "its weights have the wrong names or shapes"
             except (ValueError, RuntimeError, TypeError):
-                return "its weights are not sealed"
+                return "its weights are not encrypted"
         return None
 
     def aggregate(self, state: State, updates: Mapping[str, Reply]) -> State:
@@ -97,8 +97,8 @@ class SealedAverage(FedAvg):
         return replace(state, models=models, pending=None)
 
 
-def _is_sealed(weights: Mapping[str, Any]) -> bool:
-    return f"{SEALED}0" in weights
+def _is_encrypted(weights: Mapping[str, Any]) -> bool:
+    return f"{PART}0" in weights
 
 
 def _checked(values: torch.Tensor, whose: str) -> torch.Tensor:
@@ -113,5 +113,5 @@ def _as_tensors(parts: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _as_vectors(sealed: Mapping[str, Any], keys: Any) -> dict[str, Any]:
-    return dict(deserialize_nested_dict({key: each.numpy().tobytes() for key, each in sealed.items()}, keys))
+def _as_vectors(encrypted: Mapping[str, Any], keys: Any) -> dict[str, Any]:
+    return dict(deserialize_nested_dict({key: each.numpy().tobytes() for key, each in encrypted.items()}, keys))

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedpipeline.errors import UsageError
-from fedpipeline.remote.member import SERVERS_CHOICE
 from fedpipeline.runs.run_folder import RunFolder
-from fedpipeline.runs.settings import Settings
+from fedpipeline.runs.settings import Role, Settings
 from fedpipeline.storage import write_text
 
 
@@ -48,7 +47,7 @@ class ServerFolder(RunFolder):
 class SiteFolder(RunFolder):
     """The server chooses the schedule, and its identifier says whether a run is still the same."""
 
-    may_change = RunFolder.may_change | SERVERS_CHOICE
+    may_change = RunFolder.may_change | set(Settings.marked(Role.SITES))
 
     @property
     def unheard(self) -> Path:

@@ -6,8 +6,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from fedpipeline.datasets.cohort import Cohort
-from fedpipeline.datasets.inspection import require_sound
-from fedpipeline.datasets.subjects import Subject
+from fedpipeline.datasets.inspection import Inspection, inspect
+from fedpipeline.datasets.planning import plan
 from fedpipeline.errors import UsageError
 from fedpipeline.federation.progress import Progress
 from fedpipeline.machine import usable_threads
@@ -17,13 +17,14 @@ from fedpipeline.remote.folders import SiteFolder
 from fedpipeline.remote.kits import Kit
 from fedpipeline.remote.member import Member, hello_of, with_servers_choice
 from fedpipeline.remote.session import Session
-from fedpipeline.remote.wire import Order, Poll, Welcome, encode
-from fedpipeline.runs.plan import cohorts_of, with_splits
+from fedpipeline.remote.wire import Hello, Order, Poll, Welcome, encode
+from fedpipeline.runs.federation_spec import FederationSpec, plan_notes
+from fedpipeline.runs.quiet import quiet_libraries
 from fedpipeline.runs.recipe import Recipe
-from fedpipeline.runs.run_folder import RunFolder
-from fedpipeline.runs.runner import Run, quiet_libraries
+from fedpipeline.runs.run_folder import RunFolder, folder_for
+from fedpipeline.runs.runner import Run
 from fedpipeline.runs.settings import Settings
-from fedpipeline.storage import AnyPath, run_paths, write_text
+from fedpipeline.storage import AnyPath, write_text
 
 
 def join(
@@ -47,38 +48,41 @@ def join(
     """
     progress, threads = progress or Progress(), usable_threads(threads)
     ready = _Ready.of(kit, data, progress, threads)
-    folders = map(SiteFolder, run_paths(out, ready.kit.folder.resolve().name))
-    folder = next(each for each in folders if out or not each.obstacle(ready.settings))
-    folder.require_usable(ready.settings, overwrite=overwrite)
+    folder, _ = folder_for(SiteFolder, out, ready.kit.folder.resolve().name, lambda _: ready.settings, overwrite)
 
     def admit(welcome: Welcome) -> Member:
         settings = with_servers_choice(ready.settings, welcome.settings)
         folder.bind(welcome.run, settings)
+        for note in plan_notes(settings):
+            progress.note(note)
         return Member(ready.kit, settings, ready.cohort, folder, threads=threads, progress=progress)
 
     await_server(ready.kit, progress.note)
     with folder.claimed(ready.settings, overwrite=overwrite), quiet_libraries(), dialling(ready.kit) as line:
-        hello, audit = hello_of(ready.settings, ready.cohort), AuditLog(folder.path / "audit.jsonl")
+        hello, audit = ready.hello, AuditLog(folder.path / "audit.jsonl")
         session = Session(ready.kit, line, hello, admit, audit=audit, threads=threads, progress=progress)
         write_text(folder.unheard, "")
         member = session.run()
         if session.heard:
             folder.unheard.unlink()
-    return Run(folder.path, member.experiment.metrics)
+    return Run(folder.path, member.record.metrics)
 
 
 def rehearse(kit: AnyPath, *, data: AnyPath | None = None, progress: Progress | None = None) -> list[dict[str, Any]]:
     """One message of each kind that `join` would send, as the audit log would list it. Nothing is sent.
 
-    The messages are real: the site trains for one step, and validates.
+    The messages are real: the site trains for one step, and validates. It plans as if it were the only site.
     """
     ready = _Ready.of(kit, data, progress or Progress())
-    brief = ready.settings.model_copy(update={"steps": 1, "first_epochs": 1})
-    messages: list[Any] = [(hello_of(brief, ready.cohort), {}), (Poll(holds=""), {})]
+    planned = ready.settings.with_plan(plan(ready.inspection.summaries, ready.settings.model_task()))
+    brief = planned.model_copy(update={"steps": 1, "first_epochs": 1})
+    messages: list[Any] = [(ready.hello, {}), (Poll(holds=""), {})]
     with TemporaryDirectory() as scratch, quiet_libraries():
         member = Member(ready.kit, brief, ready.cohort, RunFolder(Path(scratch)), threads=1, progress=Progress())
         for action in ("train", "evaluate"):
-            messages.append(member.carry_out(Order(id=action, action=action, round=0), member.experiment.start.models))
+            messages.append(
+                member.carry_out(Order(id=action, action=action, round=0, final=True), member.record.start.models)
+            )
     return [describe(header, models, encode(header, models)) for header, models in messages]
 
 
@@ -89,7 +93,12 @@ class _Ready:
     kit: Kit
     settings: Settings
     cohort: Cohort
-    subjects: list[Subject]  # held, so that they are read once
+    inspection: Inspection  # held, so that the subjects are read once
+
+    @property
+    def hello(self) -> Hello:
+        [summary] = self.inspection.summaries.values()
+        return hello_of(self.settings, self.cohort, summary)
 
     @classmethod
     def of(cls, kit: AnyPath, data: AnyPath | None, progress: Progress, threads: int | None = None) -> "_Ready":
@@ -99,10 +108,10 @@ class _Ready:
             site = site.model_copy(update={"path": Path(data).expanduser().resolve()})
         if site.path is None:
             raise UsageError("The kit names no folder of scans. Give it with --data.")
-        settings = own.settings.model_copy(update={"sites": {name: site}})
-        cohorts, recipe = cohorts_of(settings), Recipe(settings)
-        recipe.own_models()
-        notes, subjects = require_sound(cohorts, recipe.task, all_classes=False, threads=threads)
-        for note in notes:
+        spec = FederationSpec.of(own.settings.model_copy(update={"sites": {name: site}}))
+        recipe = Recipe(spec.settings)
+        recipe.own_models()  # it refuses weights that do not fit
+        inspection = inspect(spec.cohorts, recipe.task, all_classes=False, threads=threads).require_sound()
+        for note in inspection.check.notes:
             progress.note(note)
-        return cls(own, with_splits(settings, cohorts), cohorts[name], subjects)
+        return cls(own, spec.settings, spec.cohorts[name], inspection)

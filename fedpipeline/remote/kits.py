@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field, ValidationError
 from fedpipeline import __version__
 from fedpipeline.errors import UsageError
 from fedpipeline.remote.certificates import Credentials
-from fedpipeline.runs.recipe import task_of
-from fedpipeline.runs.settings import Settings, checked
+from fedpipeline.runs.defaults import checked
+from fedpipeline.runs.settings import Role, Settings
 from fedpipeline.runs.settings_file import read_file
 from fedpipeline.storage import write_private
 
@@ -80,12 +80,11 @@ def identity_of(site: str) -> str:
 
 def terms_of(settings: Settings) -> dict[str, Any]:
     """What all parties must agree on. A site takes these from its own kit, never from the server."""
-    task = task_of(settings)
+    task = settings.model_task()
+    # Patterns stay at their site, and a preset's own channels and classes count as if they were given.
     return {
         "version": __version__,
-        "task": settings.task,
-        "preset": settings.preset,
+        **settings.those(Role.AGREED),
         "channels": list(task.channels),
         "classes": list(task.classes),
-        "secure_aggregation": settings.secure_aggregation,
     }

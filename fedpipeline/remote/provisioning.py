@@ -9,8 +9,9 @@ from pydantic import ValidationError
 from fedpipeline.errors import UsageError
 from fedpipeline.remote.certificates import Authority
 from fedpipeline.remote.kits import ENCRYPTION_KEYS, FIRST_WEIGHTS, SERVER, Card, Kit
+from fedpipeline.runs.defaults import checked
 from fedpipeline.runs.recipe import Recipe
-from fedpipeline.runs.settings import SiteSettings, checked
+from fedpipeline.runs.settings import SiteSettings
 from fedpipeline.runs.settings_file import read_file, with_inherited
 from fedpipeline.storage import AnyPath, folder_names, write_private
 
@@ -37,7 +38,7 @@ def provision(file: AnyPath, *, host: str, out: AnyPath, port: int | None = None
         earlier = out / SERVER / "kit.json"
         port = Card.model_validate_json(earlier.read_bytes()).port if earlier.exists() else PORT
     try:
-        card = Card(site=None, host=host, port=port, apart=recipe.apart)
+        card = Card(site=None, host=host, port=port, apart=recipe.separate_starts)
     except ValidationError as error:
         raise UsageError(f"'{host}:{port}' is no address. Give a host name or IPv4 address, and a port.") from error
     if out.exists() and not (out / AUTHORITY).is_dir() and (out.is_file() or any(out.iterdir())):

@@ -2,27 +2,34 @@
 
 import hashlib
 import time
+from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
-from fedpipeline.federation.messages import Reply
+from fedpipeline.datasets.planning import plan
+from fedpipeline.datasets.summaries import class_notes, class_problems
+from fedpipeline.errors import InputError
 from fedpipeline.federation.progress import Progress
 from fedpipeline.federation.strategies.averaging import FedAvg, State
 from fedpipeline.remote.cells import listening
 from fedpipeline.remote.folders import ServerFolder
 from fedpipeline.remote.kits import ENCRYPTION_KEYS, FIRST_WEIGHTS, Kit, terms_of
-from fedpipeline.remote.member import SERVERS_CHOICE
-from fedpipeline.remote.transport import NetworkTransport
+from fedpipeline.remote.remote_sites import RemoteSites
+from fedpipeline.remote.transport import NetworkTransport, refusal
 from fedpipeline.remote.wire import Welcome
-from fedpipeline.runs.course import Experiment
+from fedpipeline.runs.course import run_course
+from fedpipeline.runs.federation_spec import plan_notes
+from fedpipeline.runs.quiet import quiet_libraries
 from fedpipeline.runs.recipe import Recipe
-from fedpipeline.runs.runner import Run, quiet_libraries
-from fedpipeline.storage import AnyPath, run_paths
+from fedpipeline.runs.record import RunRecord
+from fedpipeline.runs.run_folder import folder_for
+from fedpipeline.runs.runner import Run
+from fedpipeline.runs.settings import Role, Settings
+from fedpipeline.storage import AnyPath
 from fedpipeline.training.weights import read_tensors
 
 RETURN_SECONDS = 30.0  # the least that a resumed run waits for its sites
-COLLECTION_SECONDS = 120.0  # the least that a finished run waits for them to take the result
 
 
 def serve(
@@ -43,20 +50,20 @@ def serve(
         progress: told of each site and round. By default nothing is printed.
     """
     own, progress = Kit.read(Path(kit), server=True), progress or Progress()
-    settings, recipe = own.settings, Recipe(own.settings, apart=own.card.apart)
     authority = hashlib.sha256(own.credentials.root.read_bytes()).hexdigest()[:16]
-    folders = (ServerFolder(path, authority) for path in run_paths(out, settings.task))
-    folder = next(each for each in folders if out or not each.obstacle(settings))
-    folder.require_usable(settings, overwrite=overwrite)
+    kind = partial(ServerFolder, authority=authority)
+    folder, settings = folder_for(kind, out, own.settings.task, lambda _: own.settings, overwrite)
+    _record_of(own, settings, folder, progress)  # it refuses a kit that cannot be run before any site waits
     with folder.claimed(settings, overwrite=overwrite), quiet_libraries():
-        chosen = settings.model_dump(mode="json", include=SERVERS_CHOICE, exclude_none=True)
-        welcome = Welcome(run=folder.identifier(), settings=chosen)
-        transport = NetworkTransport(settings.sites, terms_of(settings), welcome, progress.note)
+        folder.identifier()  # from here on, the folder is this federation's
+        transport = NetworkTransport(settings.sites, terms_of(settings), progress.note)
+        if not settings.unplanned:
+            transport.greet_with(_welcome(settings, folder))
         address = listen or _default_address(own.card.host)
         with listening(own, address, transport.handle):
             progress.note(f"Listening on {address}:{own.card.port} for {', '.join(settings.sites)}.")
             try:
-                return Run(folder.path, _Served(own, recipe, folder, transport, progress).run())
+                return Run(folder.path, _run(own, settings, folder, transport, progress))
             finally:
                 transport.close()
                 time.sleep(0.3)  # for the last answers to leave
@@ -69,80 +76,56 @@ def _default_address(host: str) -> str:
         return "127.0.0.1" if host.lower().rpartition(".")[2] == "localhost" else "0.0.0.0"
 
 
-class _Served(Experiment):
-    folder: ServerFolder
+def _run(
+    kit: Kit, settings: Settings, folder: ServerFolder, transport: NetworkTransport, progress: Progress
+) -> dict[str, Any]:
+    """Plan the run unless it has begun, follow its course, and hand out the result. Returns the metrics."""
+    stored, earlier = folder.load("federated"), folder.metrics()
+    if not stored:
+        settings = _planned(settings, folder, transport, progress)
+    sites = RemoteSites(record := _record_of(kit, settings, folder, progress), transport)
+    if stored and earlier.get("finished"):
+        record.metrics, state = record.metrics | earlier, stored[0]
+    else:
+        record.metrics["sites"] = {
+            name: each for name, each in earlier.get("sites", {}).items() if name in settings.sites
+        }
+        transport.gather(settings.deadline and max(settings.deadline, RETURN_SECONDS))
+        state = run_course(record, sites)
+    sites.hand_out(state, folder)
+    return record.metrics
 
-    def __init__(
-        self, kit: Kit, recipe: Recipe, folder: ServerFolder, transport: NetworkTransport, progress: Progress
-    ) -> None:
-        super().__init__(recipe, folder, progress)
-        self.transport = transport
-        if (kit.folder / FIRST_WEIGHTS).exists():
-            self.start = State(**read_tensors(kit.folder / FIRST_WEIGHTS))
-        if self.settings.secure_aggregation:
-            from fedpipeline.remote.encryption import SealedAverage, read_keys
 
-            assert isinstance(self.strategy, FedAvg)
-            keys = read_keys(kit.folder / ENCRYPTION_KEYS)
-            self.strategy = SealedAverage(**vars(self.strategy), keys=keys, like=self.start.models)
+def _planned(settings: Settings, folder: ServerFolder, transport: NetworkTransport, progress: Progress) -> Settings:
+    """Wait for every site, check that their labels can teach every class, and plan the run from their summaries."""
+    transport.gather(None)
+    task, summaries = settings.model_task(), {name: hello.summary for name, hello in transport.joined.items()}
+    if problems := list(class_problems(summaries, task)):
+        transport.greet_with(refusal(" ".join(problems).removesuffix(".")))
+        transport.close()
+        time.sleep(1)  # for the last site to ask again, and hear why
+        raise InputError("\n".join(problems))
+    settings = settings.with_plan(plan(summaries, task))
+    for note in (*class_notes(summaries, task), *plan_notes(settings)):
+        progress.note(note)
+    folder.write_settings(settings)
+    transport.greet_with(_welcome(settings, folder))
+    return settings
 
-    def run(self) -> dict[str, Any]:
-        deadline, stored = self.settings.deadline, self.folder.load("federated")
-        if stored and self.folder.metrics().get("finished"):
-            self.metrics, state = self.folder.metrics(), stored[0]
-        else:
-            earlier = self.folder.metrics().get("sites", {})
-            self.metrics["sites"] = {name: earlier[name] for name in self.settings.sites if name in earlier}
-            self.transport.gather(max(deadline, RETURN_SECONDS) if stored and deadline else None)
-            self._count_subjects()
-            state = self.federate(self.transport)
-            self._count_subjects()
-            if self.settings.secure_aggregation:
-                self.progress.note("The model is sealed, so only the sites write bundles.")
-            else:
-                self.write_bundles(state)
-            if rounds := self.settings.rounds_to_adapt:
-                self.progress.note("Each site now adapts the model to its own scans.")
-                self._at_each_site("adapt", "adapted", state, rounds)
-            if self.settings.compare:
-                self.progress.note("Each site now trains alone, for comparison.")
-                self._at_each_site("alone", "alone", self.start, state.round)
-            self.finish()
-        self._hand_out(state)
-        return self.metrics
 
-    def _count_subjects(self) -> None:
-        for name in self.settings.sites:
-            entry = self.metrics["sites"].setdefault(name, {"train": 0, "validate": 0})
-            if hello := self.transport.joined.get(name):
-                entry.update(train=hello.train, validate=hello.validation)
-                self.metrics["simulated"] |= hello.simulated
+def _welcome(settings: Settings, folder: ServerFolder) -> Welcome:
+    return Welcome(run=folder.identifier(), settings=settings.those(Role.SITES))
 
-    def _at_each_site(self, action: str, arm: str, start: State, rounds: int) -> None:
-        """Each site that is still there trains from `start` by itself. It sends back scores, and no weights."""
-        fields = {"action": action, "round": rounds, "widths": start.widths}
-        orders = {site: (fields, start.models) for site, each in self.metrics["sites"].items() if "federated" in each}
-        deadline = self.settings.deadline and self.settings.deadline * (rounds + 1)
-        for site, reply in self.transport.order(orders, deadline=deadline).items():
-            if isinstance(reply, Reply):
-                self.metrics["sites"][site][arm] = reply.scores
-            else:
-                self.progress.note(f"{site} has no score as {arm}: {reply}.")
 
-    def _hand_out(self, state: State) -> None:
-        """A site learns who took part and with how many subjects, but no other site's scores."""
-        subjects = {name: each["train"] for name, each in self.metrics["sites"].items()}
-        orders = {}
-        for site in set(self.settings.sites) - set(self.folder.collected):
-            history = [
-                record | {"sites": {name: each if name == site else {} for name, each in record["sites"].items()}}
-                for record in self.metrics["rounds"]
-            ]
-            final = self.strategy.request(state, site)
-            fields = {"action": "keep", "round": state.round, "widths": final.widths, "subjects": subjects}
-            orders[site] = fields | {"history": history, "adapt_rounds": self.settings.rounds_to_adapt}, final.models
-        self.folder.collect(*self.metrics["sites"].keys() - self.settings.sites.keys())
-        deadline = max(self.settings.deadline or 0, COLLECTION_SECONDS)
-        self.transport.order(orders, deadline=deadline, on_reply=self.folder.collect)
-        if missing := sorted(orders.keys() - set(self.folder.collected)):
-            self.progress.note(f"{', '.join(missing)} did not take the result. Repeat this command to offer it again.")
+def _record_of(kit: Kit, settings: Settings, folder: ServerFolder, progress: Progress) -> RunRecord:
+    """The run's record, with the kit's first weights and, under secure aggregation, its keys."""
+    record = RunRecord(Recipe(settings, separate_starts=kit.card.apart), folder, progress)
+    if (kit.folder / FIRST_WEIGHTS).exists():
+        record.start = State(**read_tensors(kit.folder / FIRST_WEIGHTS))
+    if settings.secure_aggregation:
+        from fedpipeline.remote.encryption import EncryptedAverage, read_keys
+
+        assert isinstance(record.strategy, FedAvg)
+        keys = read_keys(kit.folder / ENCRYPTION_KEYS)
+        record.strategy = EncryptedAverage(**vars(record.strategy), keys=keys, like=record.start.models)
+    return record

@@ -67,7 +67,13 @@ class Session:
             self.worker.shutdown()
 
     def _greet(self) -> Welcome:
-        welcome, _ = self._ask(self.hello)
+        """Say hello until the server has a plan, for which it may need every site's summary."""
+        told = False
+        while (welcome := self._ask(self.hello)[0]).kind == "wait":
+            if not told:
+                self.progress.note("Waiting for the other sites, since the run is planned from all their summaries.")
+            told = True
+            time.sleep(0.1)
         if not isinstance(welcome, Welcome):
             raise RunError("The server did not answer this site's hello.")
         self.progress.note(f"Joined the federation at {self.kit.card.host}:{self.kit.card.port}.")

@@ -31,22 +31,35 @@ FAILURES = {"error": "it failed; its own output says why", "unusable update": "i
 @dataclass
 class Mailbox:
     hello: Hello | None = None
+    awaits_welcome: bool = False
     order: Order | None = None
     models: Models = field(default_factory=dict)
     outcome: Reply | str | None = None
 
 
-class NetworkTransport:
-    """A site that was restarted says hello again, and is given the order that it had."""
+def refusal(reason: str) -> Signal:
+    return Signal(kind="refused", reason=reason[:2000])
 
-    def __init__(
-        self, sites: Collection[str], terms: Mapping[str, Any], welcome: Welcome, note: Callable[[str], None]
-    ) -> None:
+
+class NetworkTransport:
+    """A site that was restarted says hello again, and is given the order that it had.
+
+    A hello is answered once `greet_with` has given a welcome, or a refusal.
+    """
+
+    def __init__(self, sites: Collection[str], terms: Mapping[str, Any], note: Callable[[str], None]) -> None:
         self.names = {identity_of(name): name for name in sites}
         self.boxes = {name: Mailbox() for name in sites}
-        self.terms, self.welcome, self.note = terms, welcome, note
+        self.terms, self.note = terms, note
+        self.greeting: Welcome | Signal | None = None
         self.changed, self.closed = Condition(), False
         self.on_reply: Callable[[str], None] | None = None
+
+    def greet_with(self, greeting: Welcome | Signal) -> None:
+        """Answer every hello with this from now on. A refusal also answers the sites that have joined."""
+        with self.changed:
+            self.greeting = greeting
+            self.changed.notify_all()
 
     def gather(self, deadline: float | None) -> None:
         """Wait until every site has joined, or for `deadline` seconds."""
@@ -94,13 +107,13 @@ class NetworkTransport:
     def handle(self, identity: str, payload: bytes) -> bytes:
         """Answer one message from the site that has this certified identity."""
         if (site := self.names.get(identity)) is None:
-            return encode(Signal(kind="refused", reason="this site is not in the server's kit"))
+            return encode(refusal("this site is not in the server's kit"))
         box = self.boxes[site]
         try:
             message, models = decode(payload, FromSite)
         except MalformedError:
             self._settle(site, box.order.id if box.order else None, "its message was malformed")
-            return encode(Signal(kind="refused", reason=f"it cannot read this site. It runs {self.terms['version']}"))
+            return encode(refusal(f"it cannot read this site. It runs {self.terms['version']}"))
         if isinstance(message, Hello):
             return encode(self._greet(site, message))
         if not box.hello:
@@ -119,12 +132,17 @@ class NetworkTransport:
             if hello.terms.get(key) != ours
         ]:
             self.note(f"{site} was refused: {'; '.join(differences)}.")
-            return Signal(kind="refused", reason="; ".join(differences)[:2000])
-        self.note(f"{site} has joined{' again' * bool(self.boxes[site].hello)}.")
+            return refusal("; ".join(differences))
+        box = self.boxes[site]
+        if not (repeated := box.awaits_welcome):
+            self.note(f"{site} has joined again." if box.hello else f"{site} has joined.")
         with self.changed:
-            self.boxes[site].hello = hello
+            box.hello = hello
             self.changed.notify_all()
-        return self.welcome
+            # The first hello is answered at once, so that the site can say what it waits for.
+            self.changed.wait_for(lambda: self.greeting or self.closed, POLL_SECONDS if repeated else 0)
+            box.awaits_welcome = self.greeting is None
+            return self.greeting or Signal(kind="wait")
 
     def _next(self, box: Mailbox, holds: str) -> tuple[Header, Models]:
         def due() -> str:
@@ -132,6 +150,8 @@ class NetworkTransport:
 
         with self.changed:
             self.changed.wait_for(lambda: due() != holds or self.closed, POLL_SECONDS)
+            if isinstance(self.greeting, Signal):
+                return self.greeting, {}
             if due() == holds:
                 return Signal(kind="wait"), {}
             return (box.order, box.models) if box.order and due() else (Signal(kind="rest"), {})

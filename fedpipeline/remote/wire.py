@@ -10,10 +10,13 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, RootModel, ValidationError
 from safetensors import SafetensorError
 
+from fedpipeline.datasets.summaries import SiteSummary
 from fedpipeline.federation.messages import Action, Models
 
 Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.]{0,100}$")]
-Scores = dict[Word, dict[Word, float]]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_+]+$")]  # of channels, classes or their scores, so of any length
+Scores = dict[Word, dict[Name, float]]
+Numbers = list[float] | list[list[float]] | dict[Name, float]
 HEADER = "header"
 
 
@@ -26,13 +29,14 @@ class Header(BaseModel):
 
 
 class Hello(Header):
-    """A site's first message: what it takes the federation to be, and how many subjects it has."""
+    """A site's first message: what it takes the federation to be, how many subjects it has, and their summary."""
 
     kind: Literal["hello"] = "hello"
-    terms: dict[Word, Annotated[str, Field(pattern=r"^[\w.+-]{1,60}$")] | bool | list[Word]]
+    terms: dict[Word, Annotated[str, Field(pattern=r"^[\w.+-]{1,60}$")] | bool | list[Name]]
     train: NonNegativeInt
     validation: NonNegativeInt
     simulated: bool
+    summary: SiteSummary
 
 
 class Poll(Header):
@@ -58,7 +62,7 @@ class Welcome(Header):
 
     kind: Literal["welcome"] = "welcome"
     run: Word
-    settings: dict[Word, str | bool | int | float | list[Word]]
+    settings: dict[Word, str | bool | int | float | list[Name] | Numbers]
 
 
 class Signal(Header):
@@ -95,6 +99,8 @@ class Order(Header):
     frozen: dict[Word, list[Word]] = {}
     proximal: NonNegativeFloat = 0
     fresh_optimizers: bool = False
+    final: bool = False
+    unlearned: list[Name] = []
     history: list[PastRound] = []
     adapt_rounds: NonNegativeInt = 0
     subjects: dict[str, NonNegativeInt] = {}

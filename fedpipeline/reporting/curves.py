@@ -9,21 +9,21 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedpipeline.tasks import BUNDLES
+from fedpipeline.reporting.summary import task_of_run
 
 SITE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 
 
 def learning_curves(metrics: Mapping[str, Any]) -> dict[str, str]:
     """Each curve by its caption. One that was measured in only the last of several rounds is no curve."""
-    final = BUNDLES[metrics["task"]][-1]
+    final = task_of_run(metrics).bundles[-1]
 
     def loss(record: Mapping[str, Any]) -> float | None:
         return record.get("training", {}).get(final, {}).get("loss")
 
     def dice(record: Mapping[str, Any]) -> float | None:
-        scores = record.get("validation", {}).get(final)
-        return mean(scores.get(f"dice_{name}", 0) for name in metrics["classes"]) if scores else None
+        scores = [dice for key, dice in record.get("validation", {}).get(final, {}).items() if key.startswith("dice_")]
+        return mean(scores) if scores else None
 
     curves = {"Training loss": _curve(metrics, loss), "Validation Dice, mean over the classes": _curve(metrics, dice)}
     return {caption: curve for caption, curve in curves.items() if curve}

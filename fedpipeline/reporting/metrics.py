@@ -19,15 +19,17 @@ from scipy import ndimage
 RATIOS = {"dice": "f1 score", "sensitivity": "sensitivity", "specificity": "specificity", "precision": "precision"}
 
 
-def overlap_scores(prediction: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    """Dice, sensitivity, specificity, precision and MAE (the share of wrong voxels) of two boolean masks."""
+def overlap_scores(prediction: np.ndarray, truth: np.ndarray, *, voxels: int | None = None) -> dict[str, float]:
+    """Dice, sensitivity, specificity, precision and MAE (the share of wrong voxels) of two boolean masks.
+
+    `voxels` is the size of the whole image, where the masks leave out parts in which both are false.
+    """
+    voxels = voxels or truth.size
     hits, predicted, true = (np.count_nonzero(mask) for mask in (prediction & truth, prediction, truth))
     wrong = predicted + true - 2 * hits
-    matrix = torch.tensor([[hits, predicted - hits, truth.size - hits - wrong, true - hits]], dtype=torch.float64)
+    matrix = torch.tensor([[hits, predicted - hits, voxels - hits - wrong, true - hits]], dtype=torch.float64)
     ratios = {name: compute_confusion_matrix_metric(monai_name, matrix) for name, monai_name in RATIOS.items()}
-    return {name: r.nan_to_num(float(wrong == 0)).item() for name, r in ratios.items()} | {
-        "mae": float(wrong / truth.size)
-    }
+    return {name: r.nan_to_num(float(wrong == 0)).item() for name, r in ratios.items()} | {"mae": float(wrong / voxels)}
 
 
 def hd95(prediction: np.ndarray, truth: np.ndarray, spacing: Sequence[float]) -> float:
@@ -51,5 +53,6 @@ def all_scores(
 
 
 def mean_scores(scores: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    names = scores[0] if scores else ()
+    """Each score's mean over those that have it."""
+    names = dict.fromkeys(name for each in scores for name in each)
     return {name: float(np.mean([each[name] for each in scores if name in each])) for name in names}

@@ -12,9 +12,9 @@ from jinja2 import Environment, PackageLoader
 from PIL import Image
 
 from fedpipeline.reporting.curves import SITE_COLOURS, learning_curves
-from fedpipeline.reporting.summary import ARMS, closing_table, site_dice
+from fedpipeline.reporting.learned import unlearned_notice
+from fedpipeline.reporting.summary import ARMS, closing_table, drawn_keys, site_dice, task_of_run
 from fedpipeline.storage import write_text
-from fedpipeline.tasks import Task, colour_of, title
 
 NOISE = 0.01  # a smaller difference in mean Dice is not called a gain or a loss
 
@@ -37,7 +37,7 @@ def write_report(path: Path, metrics: Mapping[str, Any], settings: str, pictures
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
     environment.filters["embedded"] = _embedded
     heading, header, sections = closing_table(metrics)
-    values = Task(name=metrics["task"], classes=metrics["classes"], channels={}).values
+    task = task_of_run(metrics)
     page = environment.get_template("report.html").render(
         metrics=metrics,
         gains=list(_gains(metrics)),
@@ -46,17 +46,19 @@ def write_report(path: Path, metrics: Mapping[str, Any], settings: str, pictures
         site_colours=dict(zip(metrics["sites"], SITE_COLOURS * len(metrics["sites"]), strict=False)),
         attendance=list(_attendance(metrics)),
         pictures=pictures,
-        class_colours={title(name): colour_of(value) for name, value in values.items()},
+        class_colours={each.title: each.colour for each in task.described.values()},
+        unlearned=metrics["unlearned"] and unlearned_notice(metrics["unlearned"], task),
+        has_first_stage="threshnet" in task.bundles,
         settings=settings,
     )
     write_text(path, page)
 
 
 def _gains(metrics: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Each site's Dice, as a mean over the classes, and what it says."""
+    """Each site's Dice, as a mean over the classes that it has drawn, and what it says."""
     for name, site in metrics["sites"].items():
-        rows = {arm: row[: len(metrics["classes"])] for arm, row in site_dice(metrics, site).items() if arm in ARMS}
-        dice = {arm: mean(each or 0 for each in row) for arm, row in rows.items()}
+        rows = {arm: row[: len(drawn_keys(metrics))] for arm, row in site_dice(metrics, site).items() if arm in ARMS}
+        dice = {arm: mean(known) for arm, row in rows.items() if (known := [each for each in row if each is not None])}
         if "federated" not in dice:
             verdict = "Unknown: it " + ("sent no scores" if site["validate"] else "has no validation subject")
         elif "alone" not in dice:

@@ -24,14 +24,17 @@ from fedpipeline.training.weights import load_weights
 
 
 def pictures_of(run: Path, cohorts: Mapping[str, Cohort], pool: Executor) -> Pictures | None:
-    """They show conformed scans, which hold the brain and no face."""
+    """The best and the worst validation case, or None without any. They show conformed scans."""
     model, scored = Model(run), []
     for site, cohort in cohorts.items():
         for record in cohort.validate:
             subject = load_record(record, model.task)
-            mask, truth = restore(model.probabilities(subject.image, pool), subject.geometry), subject.truth
-            classes = range(1, len(model.task.classes) + 1)
-            dice = mean(overlap_scores(mask == each, truth == each)["dice"] for each in classes)
+            as_drawn = np.array(subject.groups, np.uint8)
+            mask = as_drawn[restore(model.probabilities(subject.image, pool), subject.geometry)]
+            marked = (mask > 0) | (subject.truth > 0)
+            mask, truth = mask[marked], subject.truth[marked]
+            channels = [each.channel for each in subject.drawn.values()]
+            dice = mean(overlap_scores(mask == each, truth == each, voxels=marked.size)["dice"] for each in channels)
             scored.append((dice, f"{record['name']} at {site}", subject))
     if not scored:
         return None
@@ -39,12 +42,12 @@ def pictures_of(run: Path, cohorts: Mapping[str, Cohort], pool: Executor) -> Pic
     best, worst = scored[-1], min(scored, key=lambda each: each[0])
     cases, steps = [], list[Image.Image]()
     for rank, (dice, name, subject) in ({"Only": best} if best is worst else {"Best": best, "Worst": worst}).items():
-        mask, values = model.probabilities(subject.image, pool).argmax(0), model.task.mask_values
+        mask, values = model.probabilities(subject.image, pool).most_likely(subject.shape), model.task.mask_values
         scan = Volume(subject.image[0], np.diag([*subject.geometry.conformed_spacing, 1]), Path())
         through = subject.label if subject.label.any() else mask
         rows = three_planes(scan, [values[subject.label], values[mask]], through=through)
         cases.append(Shown(f"{rank} case: {name}, mean Dice {dice:.3f}", {"truth": rows[0], "model": rows[1]}))
-        if model.task.name == "tissue" and not steps:
+        if "threshnet" in model.task.bundles and not steps:
             steps = _steps(run, model, subject, mask)
     return Pictures(cases, steps)
 

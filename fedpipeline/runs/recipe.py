@@ -10,31 +10,18 @@ from fedpipeline.networks import SUMNet
 from fedpipeline.networks.discriminators import Discriminators
 from fedpipeline.runs.settings import ROBUST, Settings
 from fedpipeline.runs.starting_weights import stored_state
-from fedpipeline.tasks import BUNDLES, Task
 from fedpipeline.training.bundle import Bundle, without_copy
 from fedpipeline.training.hardware import seeded
 from fedpipeline.training.weights import copy_of
 
-BUNDLE_KEYS = ("steps", "planes", "channels", "label", "classes", "discriminators", "batch_norm", "transposed")
-
-
-def bundles_of(settings: Settings) -> dict[str, Bundle]:
-    """The task's bundles in training order, with the settings in place of their own."""
-    chosen = {key: value for key in BUNDLE_KEYS if (value := getattr(settings, key)) is not None}
-    chosen |= {"rule": settings.rule, "epochs": settings.first_epochs + (settings.rounds - 1) * settings.local_epochs}
-    return {name: Bundle.shipped(name, settings.preset).having(**chosen) for name in BUNDLES[settings.task]}
-
-
-def task_of(settings: Settings) -> Task:
-    return list(bundles_of(settings).values())[-1].task
-
 
 class Recipe:
-    """`apart` tells a server, whose settings hold no paths, that some site starts from a model of its own."""
+    """`separate_starts` tells a server, whose settings hold no paths, that some site starts from a model of its own."""
 
-    def __init__(self, settings: Settings, *, apart: bool = False) -> None:
-        self.settings, self.apart = settings, apart or any(site.start_from for site in settings.sites.values())
-        self.bundles = bundles_of(settings)
+    def __init__(self, settings: Settings, *, separate_starts: bool = False) -> None:
+        self.settings = settings
+        self.separate_starts = separate_starts or any(site.start_from for site in settings.sites.values())
+        self.bundles = {name: Bundle(each.root, each.overrides) for name, each in settings.bundle_configs().items()}
         self.final_name, self.final = list(self.bundles.items())[-1]
         self.task = self.final.task
         self.strategy = self._strategy()
@@ -47,7 +34,7 @@ class Recipe:
             return TrimmedMean(trim=settings.trim or 0.5)
         network = self.final.network()
         assert isinstance(network, SUMNet)
-        if settings.strategy == "fedma" and settings.rounds < len(network.layers):
+        if settings.strategy == "fedma" and settings.most_rounds < len(network.layers):
             raise UsageError(
                 f"`fedma` takes a round for each of {len(network.layers)} layers. Give at least that many `rounds`."
             )
@@ -56,15 +43,16 @@ class Recipe:
             bundle=self.final_name,
             layers=network.layers,
             groups=network.groups,
-            apart=self.apart,
+            separate_starts=self.separate_starts,
             grow=settings.matching == "growing",
         )
 
     def first_state(self) -> State:
-        """The same for every site: the weights of `start_from`, or else random ones."""
+        """What every site starts from: the weights of `start_from`, or else random ones."""
         settings, seed = self.settings, self.settings.seed
         if settings.start_from:
-            flexible = settings.strategy != "fedma" and not settings.secure_aggregation
+            grows = Settings.applies("matching", self.task)
+            flexible = grows and settings.strategy != "fedma" and not settings.secure_aggregation
             state = stored_state(settings.start_from, self.bundles, may_be_wider=flexible)
         else:
             networks = {name: bundle.network(seed) for name, bundle in self.bundles.items()}
@@ -72,8 +60,10 @@ class Recipe:
         if self.settings.discriminators == "shared":
             width = self.final.config("train")["discriminator_width"]
             with seeded(seed):
-                judges = Discriminators(sequences=len(self.task.channels), classes=len(self.task.classes), width=width)
-            state.models["discriminators"] = copy_of(judges.state_dict())
+                discriminators = Discriminators(
+                    sequences=len(self.task.channels), classes=len(self.task.classes), width=width
+                )
+            state.models["discriminators"] = copy_of(discriminators.state_dict())
         return state
 
     def own_models(self) -> Mapping[str, Models]:

@@ -2,12 +2,12 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -15,9 +15,10 @@ from fedpipeline import __version__
 from fedpipeline.errors import UsageError
 from fedpipeline.federation.rounds import RoundRecord
 from fedpipeline.federation.strategies.averaging import State
-from fedpipeline.runs.settings import Settings, checked
+from fedpipeline.runs.defaults import checked
+from fedpipeline.runs.settings import Role, Settings
 from fedpipeline.runs.settings_file import ADAPTED, read_file
-from fedpipeline.storage import remove_drafts, write_text
+from fedpipeline.storage import AnyPath, choose_run_folder, remove_drafts, write_text
 from fedpipeline.training.weights import read_tensors, write_tensors
 
 FORMAT = 1
@@ -27,8 +28,7 @@ LIBRARIES = ("monai", "torch", "pytorch-ignite", "numpy", "nibabel", "onnxruntim
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-    # A resumed run may wait longer for its sites or for fewer of them, and adapt for other rounds.
-    may_change: ClassVar[Set[str]] = frozenset({"versions", "deadline", "quorum", "adapt_rounds"})
+    may_change: ClassVar[Set[str]] = frozenset(Settings.marked(Role.MAY_CHANGE))
 
     @property
     def checkpoints(self) -> Path:
@@ -49,10 +49,18 @@ class RunFolder:
         fix = "Choose another --out, or replace it with --overwrite."
         if self.is_over():
             return f"holds a finished run. {fix}"
-        stored = checked(read_file(file), file)
+        stored, settings = checked(read_file(file), file), self.resuming(settings)
         if changed := [key for key, value in settings if key not in self.may_change and value != getattr(stored, key)]:
             return f"holds an unfinished run with other {' and '.join(changed)}. {fix}"
         return None
+
+    def resuming(self, settings: Settings) -> Settings:
+        """The settings with what the run here has planned, or its release implied, where they are silent."""
+        if not (file := self.path / "federation.yaml").is_file():
+            return settings
+        stored = checked(read_file(file), file)
+        silent = [*settings.unplanned, *(["quantitative"] if settings.quantitative is None else [])]
+        return settings.model_copy(update={name: getattr(stored, name) for name in silent})
 
     def is_over(self) -> bool:
         return bool(self.metrics().get("finished"))
@@ -116,3 +124,22 @@ class RunFolder:
             each for each in self.path.glob(f"{ADAPTED}/*/bundles") if not each.with_name("federation.yaml").exists()
         ]
         return [self.checkpoints, self.path / "bundles", *adapted]
+
+
+Folder = TypeVar("Folder", bound=RunFolder)
+
+
+def folder_for(
+    kind: Callable[[Path], Folder],
+    out: AnyPath | None,
+    name: str,
+    settings_at: Callable[[Path], Settings],
+    overwrite: bool,
+) -> tuple[Folder, Settings]:
+    """A run's folder, and the settings that it starts or resumes with there.
+
+    Without `out`, the folder is the first under `runs/` that is free, or holds this run unfinished.
+    """
+    folder = kind(choose_run_folder(out, name, lambda path: not kind(path).obstacle(settings_at(path))))
+    folder.require_usable(settings := settings_at(folder.path), overwrite=overwrite)
+    return folder, settings if overwrite else folder.resuming(settings)

@@ -6,10 +6,10 @@ from typing import Any
 import yaml
 
 from fedpipeline.errors import UsageError
-from fedpipeline.runs.settings import FORMAT
+from fedpipeline.migration import migrated_settings
+from fedpipeline.runs.settings import FORMAT, Role, Settings
 
 MAX_BYTES = 2**20
-INHERITED = ("task", "preset", "channels", "label", "classes", "rule", "planes", "batch_norm", "transposed")
 ADAPTED = "adapted"  # the folder of a run that holds a model for each site
 MAX_DEPTH = 12
 MAX_VALUES = 50_000  # with each alias counted in full
@@ -72,7 +72,7 @@ def read_file(path: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} has format {content['format']}, but this release reads {FORMAT}. Upgrade fedpipeline."
         )
-    content = _with_paths(content, path.parent, "start_from")
+    content = _with_paths(migrated_settings(content), path.parent, "start_from")
     if isinstance(content.get("sites"), dict):
         content["sites"] = {name: _located(site, path.parent) for name, site in content["sites"].items()}
     return content
@@ -96,10 +96,10 @@ def with_inherited(content: dict[str, Any]) -> dict[str, Any]:
     """Fill in what describes the model from the run that the federation starts from."""
     run = content.get("start_from")
     stored = stored_settings(run) if isinstance(run, Path) else {}
-    return {key: stored[key] for key in INHERITED if key in stored} | content
+    return {key: stored[key] for key in Settings.marked(Role.INHERITED) if key in stored} | content
 
 
 def stored_settings(model: Path) -> dict[str, Any]:
-    """Those of a run, or of the run that an adapted model lies in. A bare folder of bundles has none."""
+    """The federation file of a run, or of the run that an adapted model lies in. A bare folder of bundles has none."""
     runs = [model, *[model.parent.parent] * (model.parent.name == ADAPTED)]
     return next((read_file(file) for run in runs if (file := run / "federation.yaml").is_file()), {})

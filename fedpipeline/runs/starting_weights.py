@@ -23,11 +23,13 @@ def stored_state(run: Path | str, bundles: Mapping[str, Bundle], *, may_be_wider
                 f"{run} reads {theirs[0]} and labels {theirs[1]}, but this federation has {ours[0]} and {ours[1]}."
             )
         sizes = stored.config("train")["sizes"]
-        if may_be_wider and name == "sumnet_fantom" and sizes != bundle.config("train")["sizes"]:
+        if may_be_wider and sizes != bundle.config("train")["sizes"]:
             widths[name] = sizes["widths"]
             bundle = bundle.widened(widths[name])
-        for key in ("sizes", "batch_norm", "transposed"):
-            if (found := stored.config("train").get(key)) != (wanted := bundle.config("train").get(key)):
+        for key in ("sizes", "batch_norm", "transposed", "sided"):
+            if (found := stored.config("train").get(key) or False) != (
+                wanted := bundle.config("train").get(key) or False
+            ):
                 raise InputError(
                     f"{run} has the {key} {found}, but this federation has {wanted}. Use the same settings. A network "
                     "that matching has grown can start only a whole federation, without `fedma` or secure aggregation."

@@ -9,11 +9,15 @@ from nibabel import affines
 from scipy import ndimage
 
 from fedpipeline.datasets.cohort import SIMULATED_MARK
+from fedpipeline.errors import UsageError
 from fedpipeline.io.volume import Volume, write_volume
 from fedpipeline.storage import write_text
-from fedpipeline.tasks import TISSUES
+from fedpipeline.tasks import TISSUE, Task
+from fedpipeline.tasks.sequences import T1, kind_of
 
 Images = dict[str, np.ndarray]  # by the ending of their files, the label last
+TISSUES = TISSUE.values
+VENTRICLES = ("left_ventricle", "right_ventricle")  # the classes of a demo whose task has none of its own
 FIELD_OF_VIEW = np.array([168, 204, 180])  # mm
 CENTRE = np.array([0, -18, 5])  # of the template's brain, in MNI mm
 
@@ -35,23 +39,39 @@ HOSPITALS = {
 }
 
 
-def subject_names(hospital: str, task: str) -> list[str]:
-    """Lesions differ more than brains do, so stroke has more subjects."""
-    return [f"{hospital}-{n + 1:02}" for n in range(HOSPITALS[hospital].subjects * (2 if task == "stroke" else 1))]
+def subject_names(hospital: str, task: Task) -> list[str]:
+    """Lesions differ more than brains do, so a stroke has more subjects."""
+    count = HOSPITALS[hospital].subjects * (2 if _shows_stroke(task) else 1)
+    return [f"{hospital}-{number + 1:02}" for number in range(count)]
 
 
-def simulate_hospital(hospital: str, folder: Path, task: str = "tissue") -> Path:
-    """Write one of `HOSPITALS` into `folder`, the same every time."""
+def require_simulated(task: Task) -> None:
+    """Refuse a task whose classes cannot be simulated."""
+    if not _shows_stroke(task) and (unknown := [name for name in task.classes if name not in (*TISSUES, *VENTRICLES)]):
+        raise UsageError(f"No simulated scan has {', '.join(unknown)}. Give a folder of labelled scans.")
+
+
+def simulate_hospital(hospital: str, folder: Path, task: Task = TISSUE) -> Path:
+    """Write one of `HOSPITALS` into `folder`, the same every time: T1s or, for other sequences, strokes."""
+    require_simulated(task)
     write_text(folder / SIMULATED_MARK, "These scans and labels are simulated from the ICBM152 template.\n")
-    scanner = HOSPITALS[hospital]
-    spacing = np.multiply(scanner.spacing, 2 if task == "stroke" else 1)
+    scanner, stroke = HOSPITALS[hospital], _shows_stroke(task)
+    spacing = np.multiply(scanner.spacing, 2 if stroke else 1)
     for name in subject_names(hospital, task):
         if not (folder / name / f"{name}_seg.nii.gz").exists():
             random = np.random.default_rng(list(name.encode()))
             t1, tissues, affine = _anatomy(spacing, random)
-            for kind, voxels in (_stroke if task == "stroke" else _tissue)(t1, tissues, scanner, random).items():
+            if stroke:
+                images = _stroke(t1, tissues, scanner, random)
+            else:
+                images = {"T1w": _scanned(t1**scanner.gamma, t1 > 0.1, scanner, random), "seg": _label(tissues, task)}
+            for kind, voxels in images.items():
                 write_volume(Volume(voxels, affine, folder / name / f"{name}_{kind}.nii.gz"))
     return folder
+
+
+def _shows_stroke(task: Task) -> bool:
+    return kind_of(next(iter(task.channels))) is not T1
 
 
 @cache
@@ -84,8 +104,15 @@ def _anatomy(spacing: np.ndarray, random: np.random.Generator) -> tuple[np.ndarr
     return ndimage.map_coordinates(t1, indices, order=1), ndimage.map_coordinates(label, indices, order=0), affine
 
 
-def _tissue(t1: np.ndarray, tissues: np.ndarray, scanner: Hospital, random: np.random.Generator) -> Images:
-    return {"T1w": _scanned(t1**scanner.gamma, t1 > 0.1, scanner, random), "seg": tissues}
+def _label(tissues: np.ndarray, task: Task) -> np.ndarray:
+    """The task's classes with their usual values. The middle of the grid divides the ventricles."""
+    on_left = (np.arange(len(tissues)) < len(tissues) / 2)[:, None, None]
+    masks = {name: tissues == value for name, value in TISSUES.items()}
+    masks |= dict(zip(VENTRICLES, (masks["csf"] & on_left, masks["csf"] & ~on_left), strict=True))
+    label = np.zeros_like(tissues)
+    for name, (value, *_) in task.usual_labels.items():
+        label[masks[name]] = value
+    return label
 
 
 def _stroke(t1: np.ndarray, tissues: np.ndarray, scanner: Hospital, random: np.random.Generator) -> Images:

@@ -1,17 +1,20 @@
 """Transforms, losses and trainers. Stored bundle configs name them by these paths, so the paths stay."""
 
+from fedpipeline.migration import stored_task as Task
 from fedpipeline.preprocessing.slices import Slicing
-from fedpipeline.tasks import Task
-from fedpipeline.training.entry_points import bundle_root, cohort_in, report, scans_in, train_alone
+from fedpipeline.training.entry_points import cohort_in, evaluate_stored, plan_from_data, report, scans_in, train_alone
 from fedpipeline.training.hardware import best_device, place
 from fedpipeline.training.loading import SliceLoader
-from fedpipeline.training.losses import CascadeDiceLoss, CascadePSPLoss
+from fedpipeline.training.losses import CascadeDiceLoss, CascadePSPLoss, ManyClassLoss
+from fedpipeline.training.migration import RandPatchd
 from fedpipeline.training.muon import Muon
+from fedpipeline.training.running_config import bundle_root
 from fedpipeline.training.trainers.adversarial import AdversarialTrainer
 from fedpipeline.training.trainers.cascade import CascadeTrainer
 from fedpipeline.training.trainers.dqn import DQNTrainer
 from fedpipeline.training.trainers.rewards import Episoded
-from fedpipeline.training.transforms.patches import Observed, RandPatchd, RandSliced, RandTurnd
+from fedpipeline.training.trainers.supervised import LogitsTrainer
+from fedpipeline.training.transforms.patches import Observed, RandSliced, RandTurnd, RandWarpd
 from fedpipeline.training.transforms.scanner_effects import RandScannerd
 from fedpipeline.training.transforms.whole_scans import Conformd, LoadSubjectd, PlaneInferer, Restored, SaveMaskd
 from fedpipeline.training.validation import BestThresholds, ClassScores, ScanEvaluator, WholeLesion
@@ -28,6 +31,8 @@ __all__ = [
     "DQNTrainer",
     "Episoded",
     "LoadSubjectd",
+    "LogitsTrainer",
+    "ManyClassLoss",
     "Muon",
     "Observed",
     "PlaneInferer",
@@ -35,6 +40,7 @@ __all__ = [
     "RandScannerd",
     "RandSliced",
     "RandTurnd",
+    "RandWarpd",
     "Restored",
     "SaveMaskd",
     "ScanEvaluator",
@@ -46,9 +52,11 @@ __all__ = [
     "best_device",
     "bundle_root",
     "cohort_in",
+    "evaluate_stored",
     "load_threshnet",
     "load_weights",
     "place",
+    "plan_from_data",
     "report",
     "scans_in",
     "train_alone",

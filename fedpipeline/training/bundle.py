@@ -2,19 +2,17 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from monai.bundle import ConfigParser, ConfigWorkflow
 from torch import nn
 
-from fedpipeline.machine import shipped_bundle
+from fedpipeline.bundle_config import BundleConfig
 from fedpipeline.networks.export import export_onnx
 from fedpipeline.preprocessing.slices import Slicing
 from fedpipeline.storage import write_text
-from fedpipeline.tasks import Task, title
 from fedpipeline.training.hardware import seeded
 from fedpipeline.training.weights import FROZEN_COPY, Weights, copy_of, write_tensors
 
@@ -22,31 +20,8 @@ CONFIGS = ("train", "evaluate", "inference")
 WEIGHTS_HEADING = "## These weights\n"  # the last section of a model card
 
 
-@dataclass(frozen=True)
-class Bundle:
-    """`overrides` replace top-level keys of the configs under `root`."""
-
-    root: Path
-    overrides: Mapping[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def shipped(cls, name: str, preset: str) -> Self:
-        root = shipped_bundle(name)
-        return cls(root, {} if preset == "compact" else json.loads((root / f"configs/{preset}.json").read_bytes()))
-
-    def having(self, **overrides: Any) -> Self:
-        return replace(self, overrides={**self.overrides, **overrides})
-
-    def widened(self, widths: Sequence[int] | None) -> Self:
-        return self.having(sizes=self.config("train")["sizes"] | {"widths": list(widths)}) if widths else self
-
-    def config(self, name: str) -> dict[str, Any]:
-        stored = json.loads((self.root / f"configs/{name}.json").read_bytes())
-        return {key: self.overrides.get(key, value) for key, value in stored.items()}
-
-    @property
-    def task(self) -> Task:
-        return Task.of(self.config("train"))
+class Bundle(BundleConfig):
+    """A bundle's configs, and what MONAI builds from them."""
 
     def workflow(self) -> ConfigWorkflow:
         return ConfigWorkflow(str(self.root / "configs/train.json"), logging_file=False, **self.overrides)
@@ -56,24 +31,28 @@ class Bundle:
             network: nn.Module = ConfigParser(self.config("inference")).get_parsed_content("network_def")
         return network
 
-    def write(self, folder: Path, weights: Weights, *, origin: str, scores: Mapping[str, float]) -> None:
+    def write(
+        self, folder: Path, weights: Weights, *, origin: str, scores: Mapping[str, float], unlearned: Sequence[str] = ()
+    ) -> None:
         """Store a complete bundle, whose card and metadata say `origin` of where the weights came from."""
         network = self.network()
         network.load_state_dict(weights)
-        slicing = Slicing.of(self.config("inference"))
-        for name in CONFIGS:
-            write_text(folder / f"configs/{name}.json", json.dumps(self.config(name), indent=2) + "\n")
-        metadata = self._metadata(slicing.channel_names) | {"data_source": origin, "eval_metrics": dict(scores)}
-        write_text(folder / "configs/metadata.json", json.dumps(metadata, indent=2) + "\n")
+        self.having(unlearned=list(unlearned)).write_configs(folder, data_source=origin, eval_metrics=dict(scores))
         write_text(folder / "configs/logging.conf", (self.root / "configs/logging.conf").read_text("utf-8"))
         card = (self.root / "docs/README.md").read_text("utf-8").partition(WEIGHTS_HEADING)[0]
         write_text(folder / "docs/README.md", f"{card}{WEIGHTS_HEADING}\n{origin}\n")
         write_tensors(folder / "models/model.pt", copy_of(weights))
-        export_onnx(network, slicing, folder / "models/model.onnx")
+        export_onnx(network, Slicing.of(self.config("inference")), folder / "models/model.onnx")
+
+    def write_configs(self, folder: Path, **described: Any) -> None:
+        """Store the configs with their overrides, and the metadata with the keys that are `described`."""
+        metadata = self._metadata(Slicing.of(self.config("inference")).channel_names) | described
+        for name, content in {**{name: self.config(name) for name in CONFIGS}, "metadata": metadata}.items():
+            write_text(folder / f"configs/{name}.json", json.dumps(content, indent=2) + "\n")
 
     def _metadata(self, channels: list[str]) -> dict[str, Any]:
         metadata: dict[str, Any] = json.loads((self.root / "configs/metadata.json").read_bytes())
-        classes = ["background", *map(title, self.task.classes)]
+        classes = ["background", *map(self.task.title, self.task.classes)]
         formats = metadata["network_data_format"]
         for tensor, names in ((formats["inputs"]["image"], channels), (formats["outputs"]["pred"], classes)):
             tensor.update(num_channels=len(names), channel_def=dict(enumerate(names)))

@@ -1,6 +1,5 @@
 """What a bundle's configs call under `monai.bundle run`, outside any federation."""
 
-import inspect
 import json
 import logging
 from collections.abc import Mapping
@@ -9,44 +8,68 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from monai.bundle import ConfigWorkflow
 from monai.engines import SupervisedEvaluator
 
 from fedpipeline.datasets.cases import Case
 from fedpipeline.datasets.cohort import Cohort, Record, find_cohort
 from fedpipeline.datasets.inputs import find_scans
-from fedpipeline.datasets.inspection import require_sound
+from fedpipeline.datasets.inspection import inspect
+from fedpipeline.datasets.planning import plan
 from fedpipeline.errors import InputError, UsageError
+from fedpipeline.reporting.learned import unlearned_classes, unlearned_notice
 from fedpipeline.simulation.hospitals import simulate_hospital
-from fedpipeline.storage import run_paths
+from fedpipeline.storage import choose_run_folder
 from fedpipeline.tasks import Task
 from fedpipeline.training import label_server_training
 from fedpipeline.training.bundle import Bundle, complete, without_copy
+from fedpipeline.training.running_config import running_config, running_workflow
 from fedpipeline.training.trainers.base import SliceTrainer
-from fedpipeline.training.weights import copy_of, read_tensors
+from fedpipeline.training.validation import training_dice
+from fedpipeline.training.weights import copy_of, load_weights, read_tensors
 
+# The top-level keys of a config that say where one call reads and writes, or that wire its parts together. All others
+# describe the model, and are stored with it.
+OF_ONE_CALL = {"imports", "bundle_root", "dataset_dir", "output_dir", "seed", "threshnet_weights", "weights_file"}
+OF_ONE_CALL |= {"device", "task", "slicing", "network_def", "network", "cohort", "train", "validate"}
+OF_ONE_CALL |= {"initialize", "training", "run"}
 log = logging.getLogger(__name__)
 _in_use: list[object] = []  # the last cohort's subjects, so that its loaders need not read them again
 
 
-def bundle_root() -> str:
-    """The folder of the bundle whose config is being run.
-
-    MONAI does not tell a config where it lies. A fixed default would make a moved or copied bundle
-    load another one's weights without a word.
-    """
-    return str(_running_workflow().config_root_path.parent)
-
-
 def cohort_in(dataset_dir: str | Path | None, task: Task) -> Cohort:
     """The subjects in a folder or, for None, those of a simulated hospital."""
-    if given := label_server_training.given_cohort(_running_config()):
+    if given := label_server_training.given_cohort(running_config()):
         return given
     cohort = find_cohort(folder := _folder(dataset_dir, task), task)
-    notes, _in_use[:] = require_sound({str(folder): cohort}, task)
-    for note in notes:
+    inspection = inspect({str(folder): cohort}, task).require_sound()
+    _in_use[:] = inspection.subjects
+    for note in inspection.check.notes:
         log.info(note)
     return cohort
+
+
+def plan_from_data() -> None:
+    """Fill in the keys of the running config that are null and follow from the data, as a federation would."""
+    workflow = running_workflow()
+    assert workflow
+    parser, task = workflow.parser, workflow.parser.get_parsed_content("task")
+    keys = {key: "epochs" if key == "rounds" else key for key in task.planned}
+    if unset := {key: name for key, name in keys.items() if parser[name] is None}:
+        cohort = parser.get_parsed_content("cohort")
+        cohort = label_server_training.with_earlier_labels(cohort, Path(parser.get_parsed_content("bundle_root")), task)
+        inspection = inspect({"site": cohort}, task).require_sound()
+        _in_use[:], planned = inspection.subjects, plan(inspection.summaries, task)
+        parser.update({name: planned[key] for key, name in unset.items()})
+        parser.parse(reset=True)
+
+
+def evaluate_stored(root: str, weights_file: str) -> dict[str, float]:
+    """Score a bundle's weights with the validation that its `train.json` defines, and print the scores."""
+    overrides = {key: value for key, value in running_config().items() if key not in ("imports", "run")}
+    workflow = Bundle(Path(root), overrides | {"bundle_root": root, "threshnet_weights": None}).workflow()
+    workflow.parser.parse()
+    load_weights(workflow.parser.get_parsed_content("network"), weights_file)
+    return report(*(workflow.parser.get_parsed_content(key) for key in ("validate#evaluator", "cohort")))
 
 
 def scans_in(dataset_dir: str | Path | None, task: Task) -> list[Record]:
@@ -80,22 +103,25 @@ def train_alone(
     output_dir: str | None,
 ) -> None:
     """Train, validate and store a new bundle under `output_dir`. Only MONAI Label changes the running bundle."""
-    running = _running_config()
+    running, task = running_config(), trainer.data_loader.task
     if served := bool(label_server_training.given_cohort(running)) and not output_dir:
-        label_server_training.prepare(trainer, folder := Path(root), Task.of(running))
+        label_server_training.prepare(trainer, folder := Path(root), task)
     else:
-        out = next(path for path in run_paths(output_dir, name) if output_dir or not path.exists())
+        out = choose_run_folder(output_dir, name, lambda path: not path.exists())
         if (out / "bundles").exists():
             raise UsageError(f"{out} already holds bundles. Give another --output_dir.")
         folder = out / "bundles" / name
     trainer.run()
     scores, weights = report(evaluator, cohort), copy_of(trainer.network.state_dict())
+    unlearned = unlearned_classes([scores | training_dice(evaluator, trainer.data_loader.subjects, scores)], task)
+    if unlearned:
+        log.warning(unlearned_notice(unlearned, task))
     data = "simulated subjects" if cohort.simulated else "subjects"
     origin = f"Trained by this bundle's train.json on {len(trainer.data_loader.subjects)} {data}."
     if served:
         origin = f"{Bundle(folder).config('metadata')['data_source']} Then, in MONAI Label: {origin}"
-    bundle = Bundle(Path(root), {key: running[key] for key in running["stored_settings"]})
-    bundle.write(folder, weights, origin=origin, scores=scores)
+    bundle = Bundle(Path(root), {key: value for key, value in running.items() if key not in OF_ONE_CALL})
+    bundle.write(folder, weights, origin=origin, scores=scores, unlearned=unlearned)
     if name == "threshnet":
         _refresh_refiner(bundle, weights, folder.parent / "refiner", origin)
     log.info("Saved under %s.", folder.parent)
@@ -110,29 +136,12 @@ def _refresh_refiner(threshnet: Bundle, weights: Mapping[str, Any], out: Path, o
     if (ours["sizes"], ours["classes"]) == (theirs["threshnet_sizes"], theirs["classes"]):
         models = {"threshnet": dict(weights), "refiner": without_copy(read_tensors(refiner.root / "models/model.pt"))}
         origin = f"The refiner: {refiner.config('metadata')['data_source']} Its ThreshNet was replaced: {origin}"
-        refiner.write(out, complete("refiner", models), origin=origin, scores={})
-
-
-def _running_config() -> dict[str, Any]:
-    """Empty where a bare parser reads the config."""
-    try:
-        return dict(_running_workflow().parser.get())
-    except UsageError:
-        return {}
-
-
-def _running_workflow() -> ConfigWorkflow:
-    frame = inspect.currentframe()
-    while frame:
-        if isinstance(workflow := frame.f_locals.get("self"), ConfigWorkflow):
-            return workflow
-        frame = frame.f_back
-    raise UsageError("Run this config as a MONAI workflow, or set its `bundle_root`.")
+        refiner.write(out, complete("refiner", models), origin=origin, scores={}, unlearned=refiner.task.unlearned)
 
 
 def _folder(dataset_dir: str | Path | None, task: Task) -> Path:
     return (
-        simulate_hospital("north", Path(_scratch().name, task.name), task.name)
+        simulate_hospital("north", Path(_scratch().name, task.name), task)
         if dataset_dir is None
         else Path(str(dataset_dir))
     )

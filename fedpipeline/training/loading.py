@@ -10,6 +10,7 @@ from torch import Tensor
 from fedpipeline.datasets.cohort import Record, load_record
 from fedpipeline.preprocessing.slices import Slicing
 from fedpipeline.tasks import Task
+from fedpipeline.training.migration import migrated
 
 HELD = 12  # subjects that stay in memory while batches are drawn from them
 
@@ -33,7 +34,7 @@ class SliceLoader:
     ) -> None:
         self.subjects = [load_record(record, task) for record in data]
         self.slices = sum(slicing.count(subject.shape) for subject in self.subjects)
-        self.task, self.slicing, self.transform, self.batch_size = task, slicing, transform, batch_size
+        self.task, self.slicing, self.transform, self.batch_size = task, slicing, migrated(transform), batch_size
         self.steps = steps or -(-self.slices // batch_size)
         self.seed(0)
 
@@ -53,4 +54,5 @@ class SliceLoader:
             for _ in range(self.steps * first // len(order), self.steps * (first + len(subjects)) // len(order)):
                 chosen = self.random.integers(len(subjects), size=self.batch_size)
                 items = [self.transform({"subject": subjects[index]}) for index in chosen]
-                yield {key: torch.from_numpy(np.stack([item[key] for item in items])) for key in items[0]}
+                keys = items[0].keys() - {"whole"}  # whole slices differ in size, and only transforms need them
+                yield {key: torch.from_numpy(np.stack([item[key] for item in items])) for key in keys}

@@ -1,4 +1,4 @@
-"""Losses over the cascade's six outputs, at strides 8; 8, 4; and 8, 4, 1."""
+"""The losses. Those of the cascade take its six outputs, at strides 8; 8, 4; and 8, 4, 1."""
 
 from collections.abc import Sequence
 
@@ -8,9 +8,44 @@ from monai.losses import DiceCELoss
 from monai.transforms import SobelGradients
 from torch import Tensor, nn
 
+LEAST_PROBABILITY = 1e-8  # keeps logarithms finite
+
 
 def one_hot(label: Tensor, channels: int) -> Tensor:
     return (label[:, None] == torch.arange(channels, device=label.device)[:, None, None]).float()
+
+
+def as_drawn(logits: Tensor, groups: Tensor) -> Tensor:
+    """Logits (N, channel, H, W) of what each label shows, given its `groups` (N, channel) as in `Subject`.
+
+    The probabilities of classes that a site cannot tell apart are summed, those that it has not drawn into the
+    background. Any loss on the result then leaves the model free to divide that sum as other sites teach it.
+    """
+    channels = torch.arange(groups.shape[1], device=groups.device)
+    if (groups == channels).all():
+        return logits
+    probabilities = logits.float().permute(0, 2, 3, 1).softmax(3)
+    summed = probabilities.flatten(1, 2) @ (groups[:, :, None] == channels).float()
+    return (summed + LEAST_PROBABILITY).log().view(probabilities.shape).permute(0, 3, 1, 2)
+
+
+class ManyClassLoss(nn.Module):
+    """Cross-entropy and `dice` times the Dice loss, as a mean over the classes that the batch holds.
+
+    MONAI's `DiceCELoss` also counts the absent ones, which among dozens are most, and builds a one-hot label.
+    """
+
+    def __init__(self, *, dice: float) -> None:
+        super().__init__()
+        self.dice = dice
+
+    def forward(self, logits: Tensor, label: Tensor) -> Tensor:
+        probabilities, truth = logits.float().permute(0, 2, 3, 1).flatten(0, 2).softmax(1), label.flatten().long()
+        right = probabilities.gather(1, truth[:, None])[:, 0]
+        sizes = truth.bincount(minlength=logits.shape[1])
+        overlaps = right.new_zeros(len(sizes)).index_add(0, truth, right)
+        dice = ((2 * overlaps + 1) / (probabilities.sum(0) + sizes + 1))[1:][sizes[1:] > 0]
+        return self.dice * (1 - dice).sum() / max(len(dice), 1) - (right + LEAST_PROBABILITY).log().mean()
 
 
 class CascadePSPLoss(nn.Module):

@@ -71,9 +71,10 @@ def _fill(
 ) -> nn.Module:
     expected = {name: value.shape for name, value in network.state_dict().items()}
     found = {name: getattr(value, "shape", None) for name, value in weights.items()}
-    if misfits := sorted(name for name in expected | found if expected.get(name) != found.get(name)):
+    if mismatches := sorted(name for name in expected | found if expected.get(name) != found.get(name)):
         raise InputError(
-            f"{path} does not fit this {type(network).__name__}: {len(misfits)} tensors differ, as {misfits[0]}. {fix}"
+            f"{path} does not fit this {type(network).__name__}: "
+            f"{len(mismatches)} tensors differ, as {mismatches[0]}. {fix}"
         )
     network.load_state_dict(weights)
     return network

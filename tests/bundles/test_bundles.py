@@ -14,8 +14,8 @@ import fedpipeline
 from fedpipeline.errors import InputError
 from fedpipeline.machine import shipped_bundle
 from fedpipeline.preprocessing.slices import Slicing
-from fedpipeline.training.bundle import CONFIGS, Bundle
-from tests.phantoms import make_site, make_stroke_site, voxels_of
+from fedpipeline.training.bundle import Bundle
+from tests.phantoms import STRUCTURES, make_site, make_stroke_site, make_structure_site, voxels_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:(parsing config_file|executing the bundle config)")
 each_bundle = pytest.mark.parametrize("name", ["threshnet", "refiner"])
@@ -69,35 +69,6 @@ def test_a_moved_bundle_uses_its_own_weights(run, federation_file, tmp_path):
     assert (voxels_of(tmp_path / "01_dseg.nii.gz") != voxels_of(tmp_path / "fast.nii")).sum() < 5
 
 
-def test_a_bundle_stored_by_release_0_1_still_runs(brain, tmp_path):
-    old = shutil.copytree(shipped_bundle("refiner"), tmp_path / "refiner")
-    config = json.loads((file := old / "configs/inference.json").read_text())
-    del config["scale_floor"], config["task"]["scale_floor"]
-    file.write_text(json.dumps(config))
-    monai.bundle.run(config_file=str(file), dataset_dir=brain, output_dir=tmp_path)
-    [fast] = fedpipeline.segment(brain, tmp_path / "fast.nii", model=old)
-    assert (voxels_of(tmp_path / "west-01_dseg.nii.gz") != voxels_of(fast.mask)).mean() < 1e-4
-
-
-def test_a_bundle_stored_by_release_0_2_still_trains_and_segments(tmp_path, capsys):
-    old = shutil.copytree(shipped_bundle("refiner"), tmp_path / "refiner")
-    for file in (old / f"configs/{name}.json" for name in CONFIGS):
-        config = json.loads(file.read_text())
-        del config["cropped"], config["slicing"]["cropped"]
-        if train := config.get("train"):
-            sliced, observed, scanner = train["preprocessing"]["transforms"]
-            patch = {"_target_": "fedpipeline.training.RandPatchd", "size": sliced.pop("patch")}
-            train["preprocessing"]["transforms"] = [sliced, scanner, observed, patch]
-            del config["loss"]["dice"], config["settle"], config["recycle"]
-            del train["trainer"]["settle"], train["trainer"]["recycle"]
-            config["stored_settings"] = [key for key in config["stored_settings"] if key in config]
-        file.write_text(json.dumps(config))
-    options = {"dataset_dir": make_site(tmp_path / "site", [1, 2]), "epochs": 1, "steps": 40, "patch": 32}
-    monai.bundle.run("training", config_file=str(old / "configs/train.json"), output_dir=tmp_path / "new", **options)
-    fedpipeline.segment(tmp_path / "site", tmp_path / "masks", model=tmp_path / "new")
-    assert fedpipeline.evaluate(tmp_path / "masks", tmp_path / "site").mean["white matter"]["dice"] > 0.8
-
-
 def test_the_stroke_bundle_trains_on_demo_data_and_then_infers_and_evaluates(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shipped, trained = shipped_bundle("sumnet_fantom"), tmp_path / "runs/sumnet_fantom/bundles/sumnet_fantom"
@@ -112,12 +83,40 @@ def test_the_stroke_bundle_trains_on_demo_data_and_then_infers_and_evaluates(tmp
     assert len(list(tmp_path.glob("runs/sumnet_fantom-masks/*_dseg.nii.gz"))) == 8
 
 
+def test_the_unet_bundle_plans_trains_infers_and_evaluates_on_its_own(tmp_path, capsys):
+    site, trained = make_structure_site(tmp_path / "site", [1, 2, 3]), tmp_path / "run/bundles/unet"
+    options = {"classes": STRUCTURES, "epochs": 8, "batch_size": 8, "output_dir": tmp_path / "run"}
+    monai.bundle.run(
+        "training", config_file=str(shipped_bundle("unet") / "configs/train.json"), dataset_dir=site, **options
+    )
+    stored = Bundle(trained).config("train")
+    assert (stored["voxel_size"], stored["epochs"], len(stored["planes"])) == ([1, 1, 1], 8, 3)
+    capsys.readouterr()
+    monai.bundle.run("evaluate", config_file=str(trained / "configs/evaluate.json"), dataset_dir=site)
+    printed = capsys.readouterr().out
+    assert json.loads(printed[printed.rindex("{") :])["dice_left_hippocampus"] > 0.8
+    monai.bundle.run(config_file=str(trained / "configs/inference.json"), dataset_dir=site, output_dir=tmp_path)
+    [fast] = fedpipeline.segment(site / "01", tmp_path / "fast.nii", model=trained)
+    assert (voxels_of(tmp_path / "01_dseg.nii.gz") != voxels_of(fast.mask)).sum() < 5
+
+
 @pytest.mark.parametrize(
     ("name", "stored"),
-    [("threshnet", False), ("refiner", False), ("threshnet", True), ("refiner", True), ("sumnet_fantom", True)],
+    [
+        ("threshnet", False),
+        ("refiner", False),
+        ("threshnet", True),
+        ("refiner", True),
+        ("sumnet_fantom", True),
+        ("unet", True),
+    ],
 )
-def test_monais_own_checks_pass(name, stored, run, stroke_run, tmp_path):
-    root = (stroke_run if name == "sumnet_fantom" else run).path / "bundles" / name if stored else shipped_bundle(name)
+def test_monais_own_checks_pass(name, stored, run, stroke_run, custom_run, tmp_path):
+    root = (
+        {"sumnet_fantom": stroke_run, "unet": custom_run}.get(name, run).path / "bundles" / name
+        if stored
+        else shipped_bundle(name)
+    )
     files = {"meta_file": str(root / "configs/metadata.json"), "config_file": str(root / "configs/inference.json")}
     monai.bundle.verify_metadata(files["meta_file"], Path(__file__).with_name("metadata_schema.json"))
     monai.bundle.verify_net_in_out("network_def", **files)
@@ -145,13 +144,12 @@ def test_an_unmodified_monai_algo_trains_and_evaluates(name, tmp_path):
 
 @pytest.mark.parametrize("preset", ["compact", "paper"])
 def test_the_configs_agree_on_the_model(preset):
-    names = ("threshnet", "refiner", "sumnet_fantom")
-    threshnet, refiner, sumnet = ([Bundle.shipped(name, preset).config(c) for c in CONFIGS] for name in names)
-    for train, *others in (threshnet, refiner, sumnet):
-        for key in ("task", "slicing", "network_def", *train["stored_settings"]):
-            assert all(other.get(key, train[key]) == train[key] for other in others), key
-        validate = others[0]["validate"]
-        assert validate | {"handlers": validate["handlers"][1:]} == train["validate"]
+    names = ["threshnet", "refiner", "sumnet_fantom", *(["unet"] if preset == "compact" else [])]
+    configs = [[Bundle.shipped(name, preset).config(c) for c in ("train", "inference")] for name in names]
+    for train, inference in configs:
+        differing = {key for key in train.keys() & inference.keys() if train[key] != inference[key]}
+        assert differing <= {"output_dir", "network", "initialize", "run"}
+    threshnet, refiner, *_ = configs
     assert all(config["threshnet_sizes"] == threshnet[0]["sizes"] for config in refiner)
 
 

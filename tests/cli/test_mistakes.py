@@ -4,11 +4,12 @@ import shutil
 
 import pytest
 
-from fedpipeline.runs.settings import checked
+from fedpipeline.runs.defaults import checked
 from fedpipeline.runs.settings_file import read_file
 from tests.phantoms import AFFINE, make_site, phantom, save
 
 GOOD = "sites:\n  north: north\n"
+CUSTOM = "task: custom\nclasses: [a, b]\nsites:\n  north: {path: north, labels: "
 
 
 def snapshot(folder):
@@ -44,6 +45,17 @@ def moved_label(site):
         (GOOD + "task: stroke\npreset: papr", None, 2, "'compact' or 'paper'"),
         (GOOD + "task: stroke\nstrategy: fedma\npatience: 2", None, 2, "cannot stop early"),
         ("sites:\n  north: {path: north, start_from: run}", None, 2, "that a site starts from"),
+        (GOOD + "task: tisue", None, 2, "must be tissue, stroke or custom"),
+        (GOOD + "task: custom", None, 2, "needs `classes`"),
+        (GOOD + "task: custom\nclasses: [a]\npreset: paper", None, 2, "has no `paper` preset"),
+        (GOOD + "task: custom\nclasses: [a]\nquantitative: [adc]", None, 2, "`quantitative` names 'adc'"),
+        (GOOD + f"task: custom\nclasses: {[f'c{n}' for n in range(256)]}", None, 2, "at most 255"),
+        (GOOD + "task: custom\nclasses: [a, b, c, pons]", None, 1, "No training label marks any pons"),
+        (CUSTOM + "{a: 1, b: 1}}", None, 2, "1 is both a and b. If they are drawn as one, write `a + b: 1`"),
+        (CUSTOM + "{a: 1, a + b: 2}}", None, 2, "names a twice"),
+        (CUSTOM + "{a + c: 1}}", None, 2, "names 'c', which is none of"),
+        (CUSTOM + "{a: 1, b: other}}", None, 2, "only the background can"),
+        (CUSTOM + "{a + b: 1, background: other}}", None, 1, "No training label tells a from b"),
         ("rounds: 3", None, 2, "`sites` is missing"),
     ],
 )

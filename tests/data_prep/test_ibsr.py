@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from data_prep import ibsr
-from fedpipeline.runs.plan import make_plan
+from fedpipeline.runs.federation_spec import FederationSpec
 
 NITRC = ("_ana_strip", "_segTRI_ana", "_ana", "_ana_brainmask", "_seg_ana", "_segTRI_fill_ana")
 PUBLIC = (1, 3, 4, 5, 6, 7, 8, 9, 11, 13, 16, 17, 18)
@@ -16,7 +16,7 @@ def prepared(folder, numbers, endings):
         for ending in endings:
             (subject / f"{subject.name}{ending}.nii.gz").write_text(ending)
     subprocess.run([sys.executable, ibsr.__file__, folder / "download", folder / "out"], check=True)
-    return {file.stem: make_plan(file, {}, {}, folder / "run").cohorts() for file in (folder / "out").glob("*.yaml")}
+    return {file.stem: FederationSpec.read(file, {}, {}).cohorts for file in (folder / "out").glob("*.yaml")}
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,15 @@ import yaml
 
 from benchmarks.prepared import prepared
 from fedpipeline.datasets.cohort import find_cohort
-from fedpipeline.datasets.inspection import require_sound
+from fedpipeline.datasets.inspection import inspect
 from fedpipeline.reporting.metrics import overlap_scores
-from fedpipeline.runs.plan import make_plan
+from fedpipeline.runs.federation_spec import FederationSpec
 from tests.phantoms import make_spes
 
 
 def all_subjects(out):
-    task = make_plan(out / "fold-1.yaml", {}, {}, out / "run").recipe.task
-    return require_sound({"site": find_cohort(out / "sites", task, validate=[])}, task)[1]
+    task = FederationSpec.read(out / "fold-1.yaml", {}, {}).settings.model_task()
+    return inspect({"site": find_cohort(out / "sites", task, validate=[])}, task).require_sound().subjects
 
 
 @pytest.mark.parametrize(("nested", "classes"), [(False, ["penumbra", "core"]), (True, ["lesion"])])

@@ -8,7 +8,7 @@ import pytest
 
 import fedpipeline
 from fedpipeline.datasets.cohort import find_cohort
-from fedpipeline.datasets.inspection import require_sound
+from fedpipeline.datasets.inspection import inspect
 from fedpipeline.tasks import TISSUE
 from tests.phantoms import AFFINE, STROKE_AFFINE, make_site, phantom, save, stroke_phantom, voxels_of
 
@@ -98,7 +98,7 @@ def test_stroke_is_checked_with_the_sequences_that_are_there(tmp_path):
 def test_loaded_subjects_take_up_no_memory(tmp_path):
     cohort = find_cohort(make_site(tmp_path, range(20)), TISSUE)
     tracemalloc.start()
-    subjects = require_sound({"site": cohort}, TISSUE)[1]
+    subjects = inspect({"site": cohort}, TISSUE).require_sound().subjects
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < sum(subject.image.nbytes for subject in subjects) / 5

@@ -8,7 +8,7 @@ import pytest
 from fedpipeline.datasets.cohort import find_cohort, load_record
 from fedpipeline.datasets.grouping import find_cases
 from fedpipeline.datasets.inputs import find_scans
-from fedpipeline.datasets.inspection import require_sound
+from fedpipeline.datasets.inspection import inspect
 from fedpipeline.errors import InputError
 from fedpipeline.tasks import TISSUE
 from tests.phantoms import AFFINE, make_site, phantom, save
@@ -100,7 +100,7 @@ def test_one_scan_under_two_names_cannot_be_trained_and_validated_on(tmp_path):
     for kind in ("T1w", "seg"):
         shutil.copy(tmp_path / f"01/01_{kind}.nii.gz", tmp_path / f"copy_{kind}.nii.gz")
     with pytest.raises(InputError, match="is the same scan as"):
-        require_sound({"site": find_cohort(tmp_path, TISSUE)}, TISSUE)
+        inspect({"site": find_cohort(tmp_path, TISSUE)}, TISSUE).require_sound()
 
 
 def loaded(folder, label, affine=AFFINE, **options):

@@ -15,7 +15,7 @@ from fedpipeline.io.volume import read_volume
 from fedpipeline.preprocessing.brain_extraction import find_brain
 from fedpipeline.preprocessing.conform import conform, restore_map
 from fedpipeline.preprocessing.resampling import bounding_box
-from fedpipeline.tasks import Task
+from fedpipeline.tasks import TISSUE, task_named
 from tests.phantoms import dice, save, voxels_of
 
 UNSEEN = "studyforrest_oblique_2x_downsampled"
@@ -52,7 +52,7 @@ def test_a_head_gives_the_mask_of_its_brain_and_can_be_trained_on(brain, head, t
 def test_stroke_sequences_with_skull_are_masked(brain, head):
     scan, inside = read_volume(head), np.pad(voxels_of(brain), 12) > 0
     dwi = replace(scan, voxels=np.where(inside, 5000 - scan.voxels / 2, scan.voxels / 2))
-    task = Task(name="stroke", channels={"dwi": None, "flair": None}, classes=["lesion"])
+    task = task_named("stroke", channels={"dwi": None, "flair": None}, classes=["lesion"])
     image, geometry = conform([dwi, scan], task)
     for channel in image:
         kept = restore_map((channel != 0).astype(np.float32), geometry) > 0.5
@@ -64,10 +64,10 @@ def test_an_unseen_real_head_is_stripped_well_and_a_stripped_one_is_left_alone(r
     scan = read_volume(real_data / f"odd/{UNSEEN}.nii.gz")
     reference = voxels_of(real_data / f"odd/brain_masks/{UNSEEN}_mask.nii.gz") > 0
     box = bounding_box(reference, 2)
-    assert dice(find_brain(scan, "tissue").mask, reference) > 0.965
-    assert dice(find_brain(replace(scan, voxels=scan.voxels[box]), "tissue").mask, reference[box]) > 0.96
+    assert dice(find_brain(scan, TISSUE).mask, reference) > 0.965
+    assert dice(find_brain(replace(scan, voxels=scan.voxels[box]), TISSUE).mask, reference[box]) > 0.96
     for rim in (reference, ndimage.binary_dilation(reference, iterations=2)):
-        assert not find_brain(replace(scan, voxels=scan.voxels * rim), "tissue").extracted
+        assert not find_brain(replace(scan, voxels=scan.voxels * rim), TISSUE).extracted
 
 
 def test_real_volumes_do_not_depend_on_the_strip(real_data, tmp_path):

@@ -14,13 +14,13 @@ import fedpipeline
 from fedpipeline.datasets.inputs import find_scans
 from fedpipeline.errors import InputError
 from fedpipeline.io.volume import read_volume
-from fedpipeline.tasks import TISSUE, Task
+from fedpipeline.tasks import TISSUE, task_named
 from tests.dicoms import item, save_enhanced, save_series
 from tests.phantoms import AFFINE, phantom, save, voxels_of
 
 IMAGE, LABEL = phantom()
 OBLIQUE = nib.affines.from_matvec(Rotation.from_euler("xz", [12, 100], degrees=True).as_matrix()) @ AFFINE
-DIFFUSION = Task(name="stroke", classes=["lesion"], channels={"dwi": None, "adc": None})
+DIFFUSION = task_named("stroke", classes=["lesion"], channels={"dwi": None, "adc": None})
 FORMS = {
     "shuffled names": save_series,
     "no suffix, in subfolders": partial(save_series, name="part{1}/IM{0}"),
@@ -101,7 +101,7 @@ def test_the_one_fitting_series_is_taken_and_several_are_listed(tmp_path):
     files = save_series(tmp_path, IMAGE, AFFINE, 5, SeriesDescription="SPGR FA 12 headcoil")
     with pytest.raises(InputError, match=r"several series.*series 5 'SPGR.*series 3.*--series"):
         scans(tmp_path)
-    by_pattern = Task(name="tissue", classes=TISSUE.classes, channels={"t1": "*coil"})
+    by_pattern = task_named("tissue", classes=TISSUE.classes, channels={"t1": "*coil"})
     chosen = scans(tmp_path, series="5"), scans(tmp_path, series="spgr"), scans(files[7]), scans(*files)
     assert {(series.number, len(series.frames)) for [series] in (*chosen, scans(tmp_path, task=by_pattern))} == {
         ("5", 40)
@@ -204,3 +204,10 @@ def test_a_seg_never_replaces_a_slice(tmp_path):
     before = file.read_bytes()
     assert "would be lost" in fedpipeline.segment(tmp_path, file)[0].problem
     assert file.read_bytes() == before
+
+
+def test_a_task_with_both_takes_the_t1_before_and_the_one_after_contrast(tmp_path):
+    for number, description in enumerate(("t1_mprage post", "T2 TSE", "t1_mprage"), 1):
+        save_series(tmp_path / str(number), IMAGE, OBLIQUE, number=number, SeriesDescription=description)
+    task = task_named("custom", channels=dict.fromkeys(["T1w", "t1ce", "T2w"]))
+    assert [each.number for each in scans(tmp_path, task=task)] == ["3", "1", "2"]

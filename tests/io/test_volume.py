@@ -7,7 +7,7 @@ import SimpleITK
 from scipy.spatial.transform import Rotation
 
 from fedpipeline.errors import InputError
-from fedpipeline.io.labels import laid_on, read_label
+from fedpipeline.io.labels import Label, read_label
 from fedpipeline.io.volume import Volume, read_volume, write_volume
 from tests.phantoms import AFFINE, phantom, save
 
@@ -34,7 +34,7 @@ def test_what_itk_draws_on_a_written_copy_lies_on_the_scan(tmp_path, affine):
     scan = read_volume(save(tmp_path / "scan.nii", IMAGE, affine))
     write_volume(replace(scan, path=tmp_path / "copy.nii", codes=scan.codes if affine is None else (1, 1)))
     SimpleITK.WriteImage(SimpleITK.ReadImage(tmp_path / "copy.nii") > 50, tmp_path / "label.nii")
-    np.testing.assert_array_equal(laid_on([read_label(tmp_path / "label.nii")], scan), IMAGE > 50)
+    np.testing.assert_array_equal(Label([read_label(tmp_path / "label.nii")], ()).laid_on(scan), IMAGE > 50)
 
 
 def test_a_mask_of_an_unplaced_scan_overlays_it_in_itk_and_nibabel(tmp_path):

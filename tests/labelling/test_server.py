@@ -21,9 +21,10 @@ from fedpipeline.datasets.cohort import find_cohort, load_record
 from fedpipeline.io.volume import read_volume
 from fedpipeline.labelling import environment
 from fedpipeline.machine import shipped_bundle
-from fedpipeline.runs.plan import make_plan
+from fedpipeline.runs.federation_spec import FederationSpec
+from fedpipeline.runs.recipe import Recipe
 from fedpipeline.tasks import TISSUE
-from tests.phantoms import dice, make_site, make_stroke_site, save, voxels_of
+from tests.phantoms import STRUCTURE_AFFINE, dice, make_site, make_stroke_site, save, structure_phantom, voxels_of
 
 # PyPI's torchvision does not import beside a CPU-only torch, which lacks the operators that it declares.
 SHIM = """import sys, types
@@ -140,8 +141,26 @@ def test_stroke_reads_its_other_sequences_and_trains(stroke_run, tmp_path):
         assert dice(client.infer("sumnet_fantom", "07").voxels == 2, voxels_of(truth) == 2) > 0.8
     assert fedpipeline.evaluate(truth, site, classes=["penumbra", "core"]).mean["core"]["dice"] == 1
     [run] = site.glob(".monailabel/run-*")
-    plan = make_plan(None, {"site": site}, {"start_from": run}, tmp_path / "next")
-    assert list(plan.recipe.first_state().models) == ["sumnet_fantom"]
+    spec = FederationSpec.read(None, {"site": site}, {"start_from": run})
+    assert list(Recipe(spec.settings).first_state().models) == ["sumnet_fantom"]
+
+
+def test_a_custom_model_is_served_with_its_sites_own_labels(custom_file, custom_run, tmp_path):
+    site, run = shutil.copytree(custom_file.parent / "south", tmp_path / "site"), tmp_path / "run"
+    settings = shutil.copytree(custom_run.path, run) / "federation.yaml"
+    settings.write_text(settings.read_text().replace(str(custom_file.parent / "south"), str(site)))
+    image, truth = structure_phantom(9)
+    save(site / "09/09_T1w.nii.gz", image, STRUCTURE_AFFINE)
+    with serving(site, tmp_path, "--model", run) as client:
+        labels = client.call("get", "/info/").json()["models"]["unet"]["labels"]
+        assert labels == {"left hippocampus": 1, "right hippocampus": 2, "brainstem": 3}
+        client.submit("09", np.uint8([0, 3, 2, 1])[truth], STRUCTURE_AFFINE, list(labels)[::-1])
+        client.train("unet")
+        mask = client.infer("unet", "09").voxels
+    assert min(dice(mask == value, truth == value) for value in (1, 2, 3)) > 0.8
+    assert np.unique(voxels_of(site / ".monailabel/studies/labels/original/04.nii.gz")).tolist() == [0, 1, 2]
+    [served] = site.glob(".monailabel/run-*/bundles/unet/docs/README.md")
+    assert "on 3 subjects" in served.read_text()
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused_at_the_start(stroke_run, tmp_path):

@@ -60,9 +60,9 @@ def test_unpooling_matches_torchs():
     assert torch.equal(unpool(x, indices), F.max_unpool2d(x, indices, 2))
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_sumnet_in_onnx_matches_torch_at_other_sizes(tmp_path, transposed):
-    bundle = Bundle.shipped("sumnet_fantom", "compact").having(transposed=transposed, batch_norm=False)
+@pytest.mark.parametrize(("name", "transposed"), [("sumnet_fantom", False), ("sumnet_fantom", True), ("unet", None)])
+def test_an_untrained_network_in_onnx_matches_torch_at_other_sizes(tmp_path, name, transposed):
+    bundle = Bundle.shipped(name, "compact").having(transposed=transposed)
     network, slicing = bundle.network(), Slicing.of(bundle.config("inference"))
     export_onnx(network, slicing, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")

@@ -11,6 +11,7 @@ from scipy import ndimage
 
 from fedpipeline.errors import InputError
 from fedpipeline.io.volume import Volume
+from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.conform import conform, conform_label, restore
 from fedpipeline.preprocessing.slices import Slicing
 from fedpipeline.tasks import TISSUE
@@ -24,8 +25,13 @@ def conformed(voxels, affine=AFFINE):
     return image[0], geometry
 
 
-def one_hot(label):
-    return np.stack([label == value for value in range(4)]).astype(np.float32)
+def passing_on(slabs):
+    """A network whose classes are its input channels, raised so that none is negligible."""
+    return np.concatenate([slabs[:, :1], slabs + 2], 1)
+
+
+def dense(maps):
+    return np.stack([maps.dense(channel) for channel in range(1, len(maps.parts) + 1)])
 
 
 def test_all_48_axis_orders_conform_alike_and_restore_to_their_own_grid():
@@ -34,14 +40,16 @@ def test_all_48_axis_orders_conform_alike_and_restore_to_their_own_grid():
         scan, label = (nib.Nifti1Image(voxels, AFFINE).as_reoriented(turn) for voxels in (IMAGE, LABEL))
         image, geometry = conformed(np.asarray(scan.dataobj), scan.affine)
         np.testing.assert_array_equal(image, conformed(IMAGE)[0])
-        np.testing.assert_array_equal(restore(one_hot(conform_label(label.dataobj, geometry)), geometry), label.dataobj)
+        np.testing.assert_array_equal(
+            restore(ClassMaps.of_label(conform_label(label.dataobj, geometry)), geometry), label.dataobj
+        )
 
 
 @given(st.tuples(*[st.floats(0.5, 5)] * 3))
 def test_a_label_survives_the_round_trip_at_any_voxel_size(spacing):
     scan, label = phantom(shape=tuple(round(70 / size) for size in spacing))
     image, geometry = conformed(scan, np.diag([*spacing, 1]))
-    restored = restore(one_hot(conform_label(label, geometry)), geometry)
+    restored = restore(ClassMaps.of_label(conform_label(label, geometry)), geometry)
     assert all(35 < side < 85 for side in image.shape)
     assert min(dice(restored == value, label == value) for value in (1, 2, 3)) > 0.9
 
@@ -94,7 +102,7 @@ def test_a_scan_without_a_brain_is_refused(voxels, affine, cause):
 @given(st.lists(st.sampled_from(["axial", "coronal", "sagittal"]), min_size=1, unique=True), st.integers(1, 9))
 def test_slices_of_any_planes_join_into_the_volume_again(planes, batch):
     image, _ = conformed(IMAGE)
-    joined = Slicing(planes=planes, context=1, position=True).predict(image[None], lambda slabs: slabs, batch=batch)
+    joined = dense(Slicing(planes=planes, context=1, position=True).predict(image[None], passing_on, batch=batch)) - 2
     np.testing.assert_allclose(joined[1], image, atol=1e-6)
     assert (np.diff(joined[-2], axis=1) > 0).all()
     assert (np.diff(joined[-1], axis=2) > 0).all()
@@ -104,8 +112,8 @@ def test_slices_of_any_planes_join_into_the_volume_again(planes, batch):
 def test_mirror_images_are_turned_back_before_they_are_averaged():
     image = conformed(IMAGE)[0][None]
     slicing = Slicing(planes=["axial"], mirrored=True)
-    np.testing.assert_allclose(slicing.predict(image, lambda slabs: slabs, batch=4), image, atol=1e-6)
-    shifted = slicing.predict(image, lambda slabs: np.roll(slabs, 1, 2), batch=4)
+    np.testing.assert_allclose(dense(slicing.predict(image, passing_on, batch=4)) - 2, image, atol=1e-6)
+    shifted = dense(slicing.predict(image, lambda slabs: passing_on(np.roll(slabs, 1, 2)), batch=4)) - 2
     np.testing.assert_allclose(shifted[:, 1:-1], (image[:, :-2] + image[:, 2:]) / 2, atol=1e-6)
 
 
@@ -117,9 +125,9 @@ def test_cropping_skips_background_and_changes_no_voxel(seed, planes, mirrored):
 
     def network(slabs):
         seen.append(slabs[:, 0].size)
-        return np.stack([1 - slabs[:, 1], slabs[:, 1] * slabs[:, 3], slabs[:, 1] * slabs[:, 5]], 1)
+        return np.stack([1 - slabs[:, 1], slabs[:, 1] * (1 + slabs[:, 3]), slabs[:, 1] * (2 + slabs[:, 5])], 1)
 
     slicing = Slicing(planes=planes, context=1, position=True, mirrored=mirrored)
-    whole, pixels = slicing.predict(image, network, batch=3), sum(seen)
-    np.testing.assert_allclose(replace(slicing, cropped=True).predict(image, network, batch=3), whole, atol=1e-6)
+    whole, pixels = dense(slicing.predict(image, network, batch=3)), sum(seen)
+    np.testing.assert_allclose(dense(replace(slicing, cropped=True).predict(image, network, batch=3)), whole, atol=1e-6)
     assert sum(seen) - pixels < pixels / 2

@@ -10,14 +10,15 @@ from scipy.spatial.transform import Rotation
 from fedpipeline.datasets.cohort import find_cohort, load_record
 from fedpipeline.errors import InputError
 from fedpipeline.io.volume import Volume, read_volume
+from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.conform import conform, conform_label, restore
 from fedpipeline.preprocessing.coregistration import movement
 from fedpipeline.simulation.hospitals import simulate_hospital
-from fedpipeline.tasks import Task
+from fedpipeline.tasks import task_named
 from tests.phantoms import STROKE_AFFINE, dice, make_spes, save, stroke_phantom
 
-STROKE = Task(
-    name="stroke", channels=dict.fromkeys(["dwi", "tmax", "ttp"]), classes=["penumbra", "core"], rule="tmax > 6"
+STROKE = task_named(
+    "stroke", channels=dict.fromkeys(["dwi", "tmax", "ttp"]), classes=["penumbra", "core"], rule="tmax > 6"
 )
 SCANS, LABEL = stroke_phantom(1)
 
@@ -68,7 +69,7 @@ def test_paper_slices_are_128_pixels_and_come_back_to_the_grid():
     image, geometry = conformed(SCANS, slice_size=128)
     label = conform_label(LABEL, geometry)
     assert image.shape[:3] == (3, 128, 128)
-    assert dice(restore(np.stack([label == value for value in range(3)]), geometry) == 2, LABEL == 2) > 0.98
+    assert dice(restore(ClassMaps.of_label(label), geometry) == 2, LABEL == 2) > 0.98
 
 
 def test_spes_is_read_as_downloaded_with_the_core_taken_out_of_the_penumbra(tmp_path):
@@ -88,8 +89,8 @@ def test_spes_is_read_with_a_folder_for_each_image(tmp_path):
 
 @pytest.mark.parametrize("layout", ["{name}", "{kind}/{name}", "{subject}/{name}"])
 def test_patterns_pair_files_whose_names_only_start_alike(tmp_path, layout):
-    task = Task(
-        name="stroke", channels={"adc": "*ADC_ss.nii", "z": "Zmap_*.nii"}, label="*_lesion.nii", classes=["lesion"]
+    task = task_named(
+        "stroke", channels={"adc": "*ADC_ss.nii", "z": "Zmap_*.nii"}, label="*_lesion.nii", classes=["lesion"]
     )
     names = {"adc": "{}-ADC_ss.nii", "z": "Zmap_{}-ADC_smooth2mm.nii", "label": "{}_lesion.nii"}
     for subject in ("M_1", "M_1_2", "M_10"):
@@ -125,10 +126,33 @@ def assert_found(first, second):
 
 
 def test_a_sequence_that_moved_is_aligned_and_one_that_did_not_is_left(tmp_path):
-    case = simulate_hospital("west", tmp_path, "stroke") / "west-01"
+    case = simulate_hospital("west", tmp_path, STROKE) / "west-01"
     assert_found(*(read_volume(case / f"west-01_{name}.nii.gz") for name in ("dwi", "ttp")))
 
 
 def test_a_real_adc_that_moved_is_aligned(real_data):
     adc, dwi = map(read_volume, sorted(real_data.glob("isles2022/sub-strokecase0001/*/dwi/*")))
     assert_found(dwi, adc)
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "normalised"),
+    [
+        *(("stroke", name, True) for name in ("T2w", "t1ce", "FLAIR", "T1Gd", "PDw")),
+        ("stroke", "z_adc", False),
+        ("custom", "stir", True),
+        ("custom", "listed", False),
+        ("custom", "CBF", False),
+    ],
+)
+def test_sequences_are_normalised_but_for_known_maps_and_those_listed(task, name, normalised):
+    task = task_named(task, channels={name: None}, quantitative=["listed"])
+    usual, raised = (conform([Volume(SCANS["dwi"] * k, STROKE_AFFINE, Path(name))], task)[0] for k in (1, 30))
+    assert np.allclose(usual, raised, atol=1e-5) == normalised
+
+
+def test_a_z_scored_sequence_looks_like_the_scanners_own():
+    scan = SCANS["dwi"].copy()
+    scan[20, 22, 5] = 0.1  # as in real scans, the darkest voxel is near zero
+    z_scored = np.where(scan > 0, (scan - scan[scan > 0].mean()) / scan[scan > 0].std(), 0)
+    np.testing.assert_allclose(conformed({"flair": z_scored})[0], conformed({"flair": scan})[0], atol=0.01)

@@ -8,7 +8,7 @@ from fedpipeline.errors import UsageError
 from fedpipeline.remote.kits import Kit
 from fedpipeline.remote.member import with_servers_choice
 from fedpipeline.remote.wire import FromServer, FromSite, MalformedError, Poll, decode, encode
-from fedpipeline.runs.settings import checked
+from fedpipeline.runs.defaults import checked
 
 FILE = "label: 'ward7/*_seg.nii'\nsites:\n  north: {path: scans/ward7, train: [Smith]}\n  server:\n  ../x:\n"
 

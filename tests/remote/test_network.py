@@ -17,7 +17,7 @@ from fedpipeline.remote.certificates import Authority
 from fedpipeline.remote.kits import Kit
 from tests import faults
 from tests.faults import MARKER
-from tests.phantoms import make_stroke_site
+from tests.phantoms import make_stroke_site, make_structure_site
 
 
 @pytest.fixture
@@ -190,6 +190,33 @@ def test_a_site_added_later_joins_a_run_that_fine_tunes_with_the_median(stroke_r
     assert result["sites"]["d"]["federated"]["sumnet_fantom"]["whole_dice"] > 0.8
 
 
+def test_sites_with_unlike_labels_are_planned_for_and_end_with_the_embedded_weights(
+    custom_file, custom_run, tmp_path, start
+):
+    kit, *others = fedpipeline.provision(custom_file, host="localhost", port=free_port(), out=tmp_path / "kits")
+    server, sites = start("server", "serve", kit), [start(each.name, "join", each) for each in others[:2]]
+    sites[0].await_output("Waiting for the other sites")
+    sites.append(start("west", "join", others[2]))
+    server.await_output("round 2/10")
+    server.kill()
+    server.start()
+    assert [party.wait() for party in (server, *sites)] == [0] * 4
+    assert all(kills.same_weights(custom_run.path, tmp_path / name) for name in ("server", "south"))
+    config = "bundles/unet/configs/inference.json"
+    assert (tmp_path / "south" / config).read_text() == (custom_run.path / config).read_text()
+    hello = json.loads((tmp_path / "west/audit.jsonl").read_text().splitlines()[0])
+    assert list(hello["summary"]["classes"]) == ["left_hippocampus+right_hippocampus", "brainstem"]
+
+
+def test_a_class_that_no_site_has_is_named_to_all_before_training(tmp_path, start):
+    make_structure_site(tmp_path / "a", [1], (1, 2, 0))
+    kit, own = provision(tmp_path, "task: custom\nclasses: [left_x, right_x, pons]\nsites: {a: a}\n")
+    for party in (start("server", "serve", kit), start("site", "join", own)):
+        assert party.wait() == 1
+        assert "No training label marks any pons" in party.output
+    assert not list(tmp_path.glob("*/checkpoints/**/*.pt"))
+
+
 def test_a_server_never_takes_over_another_federations_run(stroke_file, stroke_run, tmp_path, cli):
     out = shutil.copytree(stroke_run.path, tmp_path / "run")
     (out / "metrics.json").write_text(json.dumps(stroke_run.metrics | {"finished": False}))
@@ -197,8 +224,8 @@ def test_a_server_never_takes_over_another_federations_run(stroke_file, stroke_r
     assert "a run of another federation" in cli("serve", kit, "--out", out).stderr
 
 
-def test_a_site_leaves_a_server_that_overreaches(stroke_file, tmp_path, start):
-    kit, north, _ = fedpipeline.provision(stroke_file, host="localhost", port=free_port(), out=tmp_path / "kits")
+def test_a_site_leaves_a_server_that_overreaches(federation_file, tmp_path, start):
+    kit, north, _ = fedpipeline.provision(federation_file, host="localhost", port=free_port(), out=tmp_path / "kits")
     start("server", "serve", kit, prepare=faults.overreach)
     site = start("north", "join", north)
     assert site.wait() == 1

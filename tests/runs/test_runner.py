@@ -8,7 +8,7 @@ import yaml
 import fedpipeline
 from fedpipeline.errors import UsageError
 from fedpipeline.federation.progress import Progress
-from fedpipeline.runs.plan import make_plan
+from fedpipeline.runs.federation_spec import FederationSpec
 from tests.phantoms import voxels_of
 
 
@@ -73,8 +73,8 @@ def test_each_site_keeps_the_mean_of_the_shared_model_and_its_own_fine_tuning(ru
 
 def test_fine_tuning_an_adapted_model_inherits_its_runs_settings(federation_file, tmp_path):
     (tmp_path / "federation.yaml").write_text("planes: [axial]\n")
-    plan = make_plan(federation_file, {}, {"start_from": tmp_path / "adapted/north"}, tmp_path / "next")
-    assert plan.settings.planes == ["axial"]
+    spec = FederationSpec.read(federation_file, {}, {"start_from": tmp_path / "adapted/north"})
+    assert spec.settings.planes == ["axial"]
 
 
 def test_an_interrupted_run_resumes_to_the_weights_of_an_unbroken_one(run, federation_file, tmp_path):

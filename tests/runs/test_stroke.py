@@ -11,8 +11,8 @@ from fedpipeline.datasets.cohort import find_cohort
 from fedpipeline.errors import InputError
 from fedpipeline.federation.progress import Progress
 from fedpipeline.networks.discriminators import Discriminators
+from fedpipeline.runs.defaults import checked
 from fedpipeline.runs.recipe import Recipe
-from fedpipeline.runs.settings import checked
 from fedpipeline.training.bundle import Bundle
 from tests.phantoms import STROKE_AFFINE, make_stroke_site, save, stroke_phantom, voxels_of
 

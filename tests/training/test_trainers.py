@@ -7,7 +7,7 @@ from monai.transforms import Compose
 from fedpipeline.datasets.cohort import find_cohort, load_record
 from fedpipeline.machine import shipped_bundle
 from fedpipeline.tasks import TISSUE
-from fedpipeline.training import RandPatchd, RandSliced, SliceLoader, Slicing, load_weights, loading
+from fedpipeline.training import RandSliced, SliceLoader, Slicing, load_weights, loading
 from fedpipeline.training.bundle import Bundle
 from fedpipeline.training.muon import orthogonalise
 from fedpipeline.training.trainers import base, cascade
@@ -48,18 +48,8 @@ def test_the_refiner_learns_in_bfloat16_too(cohort, monkeypatch):
 
 
 @pytest.mark.parametrize("plane", ["axial", "coronal", "sagittal"])
-def test_a_focused_patch_holds_the_rarest_class_and_lies_on_its_label(cohort, plane):
-    subject = load_record(cohort.train[0], TISSUE)
-    sliced, patch = RandSliced(Slicing(planes=[plane], context=1), focus=1), RandPatchd(8)
-    for seed in range(20):
-        item = patch.set_random_state(seed)(sliced.set_random_state(seed)({"subject": subject}))
-        assert (item["label"] == 1).any()
-        np.testing.assert_array_equal(np.digitize(item["image"][1], [0.01, 0.47, 0.8]), item["label"])
-
-
-@pytest.mark.parametrize("plane", ["axial", "coronal", "sagittal"])
 @pytest.mark.parametrize("size", [8, 64])
-def test_a_patch_that_is_cut_at_once_does_so_too_and_comes_with_its_whole_slice(cohort, plane, size):
+def test_a_focused_patch_holds_the_rarest_class_lies_on_its_label_and_comes_with_its_whole_slice(cohort, plane, size):
     subject = load_record(cohort.train[0], TISSUE)
     sliced = RandSliced(Slicing(planes=[plane], context=1, position=True, cropped=True), focus=1, patch=size)
     for seed in range(20):

@@ -1,4 +1,4 @@
-"""Strategies: what to ask of each site, and what to make of the replies. They do no I/O."""
+"""What every strategy has in common, and the strategies that average weights as they are."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -33,13 +33,13 @@ class Strategy:
 
     def objection(self, request: Request, reply: Reply) -> str | None:
         """Why this update must be left out, or None."""
-        if why := self.misfit(request, reply):
+        if why := self.weights_problem(request, reply):
             return why
         if not all(0 < reply.samples.get(name, 0) <= MAX_SAMPLES for name in request.models):
             return "its sample count is absurd"
         return None
 
-    def misfit(self, request: Request, reply: Reply) -> str | None:
+    def weights_problem(self, request: Request, reply: Reply) -> str | None:
         """What is wrong with the update's weights, or None."""
         if _shapes(reply.models) != _shapes(request.models):
             return "its weights have the wrong names or shapes"

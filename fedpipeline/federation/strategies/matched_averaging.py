@@ -15,7 +15,7 @@ from fedpipeline.networks.layers import Layer
 class MatchedAverage(FedAvg):
     """FANTOM's Algorithm 1: match all layers of `bundle` in round 0, and take the mean from then on.
 
-    `groups` are the network's groups of channels, in the order of its `widths`. With `apart`, sites
+    `groups` are the network's groups of channels, in the order of its `widths`. With `separate_starts`, sites
     start from models of their own, so matching moves most channels away from their optimiser's moments.
     """
 
@@ -23,7 +23,7 @@ class MatchedAverage(FedAvg):
     layers: Sequence[Layer]
     groups: Sequence[str]
     grow: bool
-    apart: bool = False
+    separate_starts: bool = False
 
     @property
     def matching_rounds(self) -> int:
@@ -31,7 +31,7 @@ class MatchedAverage(FedAvg):
 
     def request(self, state: State, site: str) -> Request:
         return replace(
-            super().request(state, site), fresh_optimizers=self.apart and state.round == self.matching_rounds
+            super().request(state, site), fresh_optimizers=self.separate_starts and state.round == self.matching_rounds
         )
 
     def aggregate(self, state: State, updates: Mapping[str, Reply]) -> State:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fedpipeline.networks import SUMNet
 from fedpipeline.networks.discriminators import Discriminators
 from fedpipeline.training.hardware import autocast, place, seeded
-from fedpipeline.training.losses import one_hot
+from fedpipeline.training.losses import as_drawn, one_hot
 from fedpipeline.training.trainers.base import SliceTrainer
 
 Placement = Literal["none", "shared", "local"]
@@ -41,14 +41,17 @@ class AdversarialTrainer(SliceTrainer):
                     sequences=len(task.channels), classes=len(task.classes), width=discriminator_width
                 )
             place(self.discriminators, self.state.device)
-            self.judges_optimizer = torch.optim.Adam(self.discriminators.parameters(), 2e-4, (0.5, 0.999), fused=True)
+            self.discriminator_optimizer = torch.optim.Adam(
+                self.discriminators.parameters(), 2e-4, (0.5, 0.999), fused=True
+            )
             self.add_event_handler(Events.ITERATION_COMPLETED, self._step_discriminators)
             if discriminators == "shared":
                 self.companions["discriminators"] = self.discriminators
 
     def loss(self, batch: Mapping[str, Tensor]) -> Tensor:
         with autocast(self.state.device):
-            logits = self.network.logits(batch["image"]).float()
+            logits = self.network.logits(batch["image"])
+        logits = as_drawn(logits.float(), batch["groups"])
         truth = one_hot(batch["label"], logits.shape[1])
         loss: Tensor = self.loss_function(logits, truth)
         if self.discriminators is None or not logits.requires_grad:
@@ -58,21 +61,27 @@ class AdversarialTrainer(SliceTrainer):
         swapped = torch.rand(len(self.discriminators.judges), len(logits), generator=self.generator) < 0.5
         slices = batch["image"][:, self.data_loader.slicing.centre]
         with autocast(self.state.device):
-            judged: Tensor = self.discriminators(slices, truth[:, 1:], prediction, swapped.to(logits.device))
-        return loss + (judged - judged.detach())  # the value that is reported stays the segmenter's own
+            discriminator_loss: Tensor = self.discriminators(
+                slices, truth[:, 1:], prediction, swapped.to(logits.device)
+            )
+        return loss + (
+            discriminator_loss - discriminator_loss.detach()
+        )  # the value that is reported stays the segmenter's own
 
     def local_state(self) -> dict[str, Any]:
         state = super().local_state()
         if self.discriminators:
-            state.update(discriminators=self.discriminators.state_dict(), judges=self.judges_optimizer.state_dict())
+            state.update(
+                discriminators=self.discriminators.state_dict(), judges=self.discriminator_optimizer.state_dict()
+            )
         return state
 
     def load_local_state(self, state: Mapping[str, Any]) -> None:
         super().load_local_state(state)
         if self.discriminators:
             self.discriminators.load_state_dict(state["discriminators"])
-            self.judges_optimizer.load_state_dict(state["judges"])
+            self.discriminator_optimizer.load_state_dict(state["judges"])
 
     def _step_discriminators(self) -> None:
-        self.judges_optimizer.step()
-        self.judges_optimizer.zero_grad()
+        self.discriminator_optimizer.step()
+        self.discriminator_optimizer.zero_grad()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedpipeline.networks import Refiner
 from fedpipeline.training.hardware import autocast
+from fedpipeline.training.losses import as_drawn
 from fedpipeline.training.trainers.base import SliceTrainer
 
 
@@ -29,5 +30,5 @@ class CascadeTrainer(SliceTrainer):
                 outputs = self.network.cascade(batch["image"], masks, passes, detached=True)[-3:]
             else:
                 outputs = self.network.cascade(batch["image"], masks)
-        loss: Tensor = self.loss_function(outputs, batch["label"])
+        loss: Tensor = self.loss_function([as_drawn(each, batch["groups"]) for each in outputs], batch["label"])
         return loss

@@ -63,6 +63,8 @@ class DQNTrainer(SliceTrainer):
         unfinished = (step < self.network.steps - 1)[:, None, None, None]
         target = self.rewards(episodes["tallies"], action) + DISCOUNT * unfinished * self.value_after(view, action)
         q = self.network.q_values(view, before)
+        drawn = episodes["tallies"][:, :, 1, -1] > 0
+        target = torch.where(drawn[:, :, None, None], target, q.detach())
         if not self.counterfactual:
             q, target = q.gather(3, action[..., None]), target.gather(3, action[..., None])
         loss: Tensor = self.loss_function(q, target)

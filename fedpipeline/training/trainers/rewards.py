@@ -79,4 +79,7 @@ class Episoded(Transform):
         image, label = torch.from_numpy(data["image"]), torch.from_numpy(data["label"].copy())
         view, maximum = self.threshnet.observe(image[None])
         tallies = tally(self.threshnet, (image / maximum)[0, 0], label, dilation=self.dilation)
+        # A threshold cannot learn a class that is not drawn by itself. No pixels at all in a tally say so.
+        groups = data["groups"]
+        tallies[(groups[1:] == 0) | (np.bincount(groups)[groups[1:]] > 1)] = 0
         return {"view": view[0], "tallies": tallies}

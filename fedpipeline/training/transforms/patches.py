@@ -8,12 +8,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from monai.transforms import Randomizable, Transform
 
 from fedpipeline.datasets.subjects import Subject
 from fedpipeline.networks import ThreshNet
 from fedpipeline.preprocessing.slices import AXIS, Plane, Slicing, Window, cut
-from fedpipeline.tasks import TISSUES
+from fedpipeline.tasks import Task
 from fedpipeline.training.transforms.skull_strips import WIDEST_RIM, with_rim
 from fedpipeline.training.transforms.whole_scans import Item
 
@@ -21,24 +22,28 @@ from fedpipeline.training.transforms.whole_scans import Item
 class RandSliced(Randomizable, Transform):
     """Cut a slab and its label from a random plane: axial, coronal or sagittal, as `slicing` allows.
 
-    A share `focus` of the slices is drawn through a voxel of the subject's rarest class, which is then
-    given as `focus`. The rest are drawn by depth, `centring` above 1 favouring the middle.
+    A share `focus` of the slices is drawn through a voxel of the subject's rarest class or, if `balanced`, of any of
+    its classes alike. The rest are drawn by depth, `centring` above 1 favouring the middle.
     A share `rim` is given a rim of CSF, and a share `tight` is stripped down to its labels.
     With `patch`, only a square of that side is cut, and the slice to label is also given `whole`.
+    Half are mirrored from left to right, with left and right classes exchanged, if the `task` allows it.
+    `groups` says which classes the label cannot tell apart, as in `Subject`.
     """
 
     def __init__(
         self,
         slicing: Slicing,
         *,
+        task: Task | None = None,
         focus: float = 0.0,
+        balanced: bool = False,
         centring: float = 1.0,
         rim: float = 0.0,
         tight: float = 0.0,
         patch: int | None = None,
     ) -> None:
         self.slicing, self.focus, self.centring, self.rim, self.tight = slicing, focus, centring, rim, tight
-        self.patch = patch
+        self.task, self.balanced, self.patch = task, balanced, patch
         self.windows: WeakKeyDictionary[Subject, dict[tuple[Plane, int], Window]] = WeakKeyDictionary()
 
     def __call__(self, data: Item) -> Item:
@@ -57,26 +62,41 @@ class RandSliced(Randomizable, Transform):
         }
         if self.rim or self.tight:
             self._strip_anew(item["image"], subject, plane, index, window)
-        focus = focus and [place - side.start for place, side in zip(focus, window, strict=True)]
-        if plane != "sagittal" and self.R.random() < 0.5:  # rows run from left to right
-            item = {key: values[..., ::-1, :].copy() for key, values in item.items()}
-            focus = focus and [len(item["label"]) - 1 - focus[0], focus[1]]
-        return item if self.patch else {**item, "focus": focus}
+        item["groups"] = np.array(subject.groups, np.uint8)
+        mirror_channels = (self.task or subject.files.task).mirror_channels
+        # Unless the network is told the side, a sagittal slice looks the same in the mirror.
+        if mirror_channels is not None and (plane != "sagittal" or self.slicing.sided) and self.R.random() < 0.5:
+            return self._mirrored(item, plane, mirror_channels)
+        return item
 
     def draw(self, subject: Subject, plane: Plane) -> tuple[int, list[int] | None]:
         """A slice's index, and the row and column of its focus."""
         index = int(self.R.beta(self.centring, self.centring) * subject.shape[AXIS[plane]])
-        if self.R.random() < self.focus and len(rare := subject.rarest_voxels):
-            focus = rare[self.R.randint(len(rare))].tolist()
+        if self.R.random() < self.focus and (classes := subject.class_voxels):
+            voxels = classes[self.R.randint(len(classes)) if self.balanced else 0].view()
+            focus = voxels[self.R.randint(len(voxels))].tolist()
             return focus.pop(AXIS[plane]), focus
         return index, None
+
+    def _mirrored(self, item: Item, plane: Plane, mirror_channels: np.ndarray) -> Item:
+        """The same cut through the subject's mirror image."""
+        groups, count = item.pop("groups"), self.slicing.image_channels
+        if plane == "sagittal":
+            slices = item["image"][:count].reshape(-1, len(self.slicing.sequences), *item["label"].shape)
+            slices[:] = slices[::-1].copy()
+        else:  # rows run from left to right
+            item = {key: values[..., ::-1, :].copy() for key, values in item.items()}
+        if self.slicing.sided:
+            item["image"][count] *= -1
+        return item | {"label": mirror_channels[item["label"]], "groups": mirror_channels[groups[mirror_channels]]}
 
     def _strip_anew(self, slab: np.ndarray, subject: Subject, plane: Plane, index: int, window: Window) -> None:
         if (draw := self.R.random()) >= self.rim + self.tight:
             return
         slices = slab[: 2 * self.slicing.context + 1]
-        whole = len(subject.files.task.classes) == len(TISSUES)  # or else the labels do not outline the brain
-        tissue = (cut(subject.label, plane, index, window, self.slicing.context) if whole else slices) > 0
+        # Labels outline the brain only if all of its tissues are drawn.
+        outlined = np.count_nonzero(subject.groups) == len(subject.files.task.fixed_classes)
+        tissue = (cut(subject.label, plane, index, window, self.slicing.context) if outlined else slices) > 0
         slices[:] = with_rim(slices, tissue, self.R) if draw < self.rim else slices * tissue
 
 
@@ -105,27 +125,40 @@ class RandTurnd(Randomizable, Transform):
         return {**data, **{key: (each.swapaxes(-1, -2) if transpose else each).copy() for key, each in turned.items()}}
 
 
+class RandWarpd(Randomizable, Transform):
+    """Turn and zoom half of the square patches, and shift the position that each is told, as a head's pose does.
+
+    Args:
+        rotation: the standard deviation of the angle, in radians.
+        zoom: that of the logarithm of each axis's scale.
+        shift: that of each position channel, which runs from -1 to 1.
+    """
+
+    def __init__(self, slicing: Slicing, *, rotation: float, zoom: float, shift: float) -> None:
+        self.slicing, self.rotation, self.zoom, self.shift = slicing, rotation, zoom, shift
+
+    def __call__(self, data: Item) -> Item:
+        image, label = data["image"], data["label"]
+        position = image[self.slicing.image_channels :]
+        position += self.R.normal(0, self.shift, (len(position), 1, 1)).astype(np.float32)
+        if self.R.random() < 0.5:
+            return data
+        angle, scales = self.R.normal(0, self.rotation), np.exp(self.R.normal(0, self.zoom, 2))
+        turn = np.array([[np.cos(angle), -np.sin(angle), 0], [np.sin(angle), np.cos(angle), 0]]) * [*scales, 0]
+        grid = F.affine_grid(torch.from_numpy(turn[None]).float(), [1, 1, *label.shape], align_corners=False)
+
+        def warped(values: np.ndarray, mode: str) -> np.ndarray:
+            return F.grid_sample(torch.from_numpy(values)[None].float(), grid, mode, "border", False)[0].numpy()
+
+        return {**data, "image": warped(image, "bilinear"), "label": warped(label[None], "nearest")[0].astype(np.uint8)}
+
+
 class Observed(Transform):
     """Add ThreshNet's `view` of the whole slice, and its `maximum`."""
 
     def __init__(self, slicing: Slicing, threshnet: ThreshNet) -> None:
-        self.centre, self.threshnet = slicing.context, threshnet
+        self.threshnet = threshnet  # stored configs also pass `slicing`
 
     def __call__(self, data: Item) -> Item:
-        data = dict(data)
-        whole = data.pop("whole", data["image"][self.centre])
-        view, maximum = self.threshnet.observe(torch.from_numpy(whole[None, None]))
+        view, maximum = self.threshnet.observe(torch.from_numpy(data["whole"][None, None]))
         return {**data, "view": view.numpy()[0], "maximum": maximum.numpy()[0]}
-
-
-class RandPatchd(Randomizable, Transform):
-    """Cut a square that holds the `focus`, if there is one. A slice that is too small is padded."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-
-    def __call__(self, data: Item) -> Item:
-        data = dict(data)
-        rows, columns = (slice(0, size) for size in data["label"].shape)
-        square = square_in((rows, columns), self.size, data.pop("focus"), self.R)
-        return data | {key: cut(data[key][..., None], "axial", 0, square)[0] for key in ("image", "label")}

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from fedpipeline.datasets.cases import case_name
 from fedpipeline.datasets.cohort import load_record, scans_of
 from fedpipeline.errors import InputError
-from fedpipeline.inference.outputs import Outputs, Prediction
-from fedpipeline.inference.stamps import MASK_ENDING, Stamp, free_name
+from fedpipeline.inference.outputs import Destination, Prediction
 from fedpipeline.io.volume import read_volume
+from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.conform import conform, restore
 from fedpipeline.preprocessing.slices import Slicing
 from fedpipeline.tasks import Task
@@ -59,7 +59,7 @@ class PlaneInferer(Inferer):
         self.slicing = slicing
 
     @torch.no_grad()
-    def __call__(self, inputs: Tensor, network: nn.Module, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+    def __call__(self, inputs: Tensor, network: nn.Module, *args: Any, **kwargs: Any) -> list[ClassMaps]:  # type: ignore[override]
         device = next(network.parameters()).device
         place(network, device)  # MONAI Label builds the network without `place`
 
@@ -67,14 +67,14 @@ class PlaneInferer(Inferer):
             return np.asarray(network(torch.from_numpy(slabs).to(device)).cpu())
 
         batch = 4 if device.type == "cpu" else 32
-        return torch.from_numpy(np.stack([self.slicing.predict(x, run, batch=batch) for x in inputs.cpu().numpy()]))
+        return [self.slicing.predict(image, run, batch=batch) for image in inputs.cpu().numpy()]
 
 
 class Restored(TaskTransform):
     """Turn the probabilities at `pred` into a mask on the scan's own grid, and keep them as `probabilities`."""
 
     def __call__(self, data: Item) -> Item:
-        probabilities = np.asarray(data["pred"].cpu())
+        probabilities = data["pred"]
         mask = restore(probabilities, data["geometry"], self.task.mask_values)
         return {**data, "pred": mask, "probabilities": probabilities}
 
@@ -94,13 +94,12 @@ class SaveMaskd(TaskTransform):
         prediction = Prediction(self.task, scan, image, data["geometry"], data["probabilities"], data["pred"])
         if "image_path" in data:
             return data | _for_monai_label(prediction)
-        stamp = Stamp.of(data["sources"])
-        name, earlier = free_name(self.output_dir, data.get("name") or case_name(scan.path), stamp)
-        if earlier:
-            earlier.require_replaceable()
-        outputs = Outputs.beside(self.output_dir / f"{name}{MASK_ENDING}", data["sources"][0], self.task)
-        if problem := outputs.write(name, prediction, stamp).problem:
-            raise InputError(f"{outputs.mask} failed its quality check: {problem}")
+        case = data.get("name") or case_name(scan.path)
+        outcome = Destination(self.output_dir, self.task).store(case, data["sources"], lambda: prediction)
+        if outcome.problem:
+            raise InputError(
+                f"{outcome.mask} failed its quality check: {outcome.problem}" if outcome.mask else outcome.problem
+            )
         return data
 
 

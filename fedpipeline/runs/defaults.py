@@ -1,0 +1,72 @@
+"""From what a user gave to whole settings: the task's defaults are filled in, and every mistake is named."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from fedpipeline.errors import UsageError
+from fedpipeline.runs.settings import Settings
+from fedpipeline.tasks import DEFAULT_TASK, TASKS, Task, task_names
+from fedpipeline.tasks.classes import class_meant, side_of
+from fedpipeline.tasks.task import FINE_TUNING_RATE, RULE
+
+FINE_TUNING = {"rounds": 10, "validate_every": 5, "rate": FINE_TUNING_RATE}
+MOST_MISTAKES = 50  # that one message lists
+
+
+def checked(content: Mapping[str, Any], source: object) -> Settings:
+    """The settings that `content` gives. Its mistakes are raised as those of `source`."""
+    given = {key: value for key, value in content.items() if value is not None}
+    if (task := TASKS.get(str(given.get("task", DEFAULT_TASK.name)))) is None:
+        raise UsageError(f"{source}: `task` is {reprlib.repr(given['task'])}, but must be {task_names()}.")
+    preset = task.presets.get(str(given.get("preset"))) or task.presets["compact"]
+    is_secure = str(given.get("secure_aggregation")).lower() in ("true", "yes", "on", "1")
+    if is_secure and "strategy" not in given and preset["strategy"] == "matched":
+        given = {"strategy": "fedavg", "weighted": False} | given  # the same mean, without the matching
+    given = {**preset, **(FINE_TUNING if "start_from" in given else {}), **given}
+    given.setdefault("first_epochs", given["local_epochs"])
+    given.setdefault("weighted", given["strategy"] in ("fedavg", "fedprox"))
+    if given["strategy"] == "fedprox":
+        given.setdefault("proximal", 0.01)
+    if given["strategy"] == "trimmed_mean":
+        given.setdefault("trim", 0.2)
+    try:
+        return Settings.model_validate(_with_channels_and_classes(given, task))
+    except ValidationError as error:
+        raise UsageError(
+            "\n".join(f"{source}: {_in_words(problem)}" for problem in error.errors()[:MOST_MISTAKES])
+        ) from error
+
+
+def as_fixed_classes(classes: list[Any], task: Task) -> list[Any]:
+    """The task's own name for each class that it has, so that `GM` is `gm`."""
+    return [class_meant(str(name), [each.name for each in task.fixed_classes]) or name for name in classes]
+
+
+def _with_channels_and_classes(given: dict[str, Any], task: Task) -> dict[str, Any]:
+    """Fill in the task's channels and classes, unless its bundles fix them, and what follows from their names."""
+    if not task.fixed_classes:
+        given = {"channels": dict(task.channels), "classes": list(task.classes) or None} | given
+    if isinstance(classes := given.get("classes"), list):
+        given = given | {"classes": as_fixed_classes(classes, task)}
+        if "sided" in task.planned and any(side_of(str(name)) for name in classes):
+            given.setdefault("sided", True)
+    if (rule := RULE.fullmatch(task.usual_rule or "")) and isinstance(channels := given.get("channels"), list | dict):
+        named = (f"{name} {rule[2]} {rule[3]}" for name in channels if str(name).lower() == rule[1])
+        given.setdefault("rule", next(named, None))
+    return given
+
+
+def _in_words(problem: Mapping[str, Any]) -> str:
+    # Pydantic also lists the type that it tried among the parts of a place.
+    where = ".".join(
+        str(part) for part in problem["loc"] if part != "[key]" and not re.match(r"constrained-|\w+[-\w]*\[", str(part))
+    )
+    if problem["type"] == "value_error":
+        return f"{where}: {problem['ctx']['error']}" if where else str(problem["ctx"]["error"])
+    if problem["type"] == "missing":
+        return f"`{where}` is missing."
+    return f"`{where}` is {reprlib.repr(problem['input'])}. {problem['msg']}."

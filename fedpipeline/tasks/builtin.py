@@ -1,0 +1,106 @@
+"""The built-in tasks. To add one, describe it here and list it in `TASKS`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import inf
+from typing import Any
+
+from fedpipeline.errors import UsageError
+from fedpipeline.tasks.classes import LabelClass
+from fedpipeline.tasks.task import STORED_FIELDS, Checks, Task
+
+NO_WEIGHTS_HINT = (
+    "For stroke or another task, no weights are shipped: train some with `run-federation --task`, and pass --model."
+)
+
+TISSUE = Task(
+    name="tissue",
+    channels={"t1": None},
+    hint=NO_WEIGHTS_HINT,
+    scale_to_white_matter=True,
+    scale_floor=0.6,
+    classes=("csf", "gm", "wm"),
+    fixed_classes=(  # darkest on T1 first
+        LabelClass(
+            name="csf",
+            title="ventricular CSF",
+            value=1,
+            category="Tissue",
+            concept="CerebrospinalFluid",
+            region="BrainVentricle",
+        ),
+        LabelClass(name="gm", title="grey matter", value=2, category="Tissue", concept="GrayMatter", share=(0.25, 0.8)),
+        LabelClass(
+            name="wm", title="white matter", value=3, category="Tissue", concept="WhiteMatter", share=(0.15, 0.6)
+        ),
+    ),
+    sums={"whole_brain": ("csf", "gm", "wm")},
+    voxel_size=(1.0, 1.0, 1.0),
+    kept_voxel_sizes=((0.8, 1.2), (0.8, 1.6), (0.8, 1.2)),
+    checks=Checks(least_head_mm=140, whole_t1=True, least_confidence=0.75),
+    bundles=("threshnet", "refiner"),
+    presets={
+        "compact": {"strategy": "fedavg", "rounds": 60, "local_epochs": 1, "validate_every": 15},
+        "paper": {"strategy": "fedavg", "rounds": 100, "local_epochs": 10, "validate_every": 1, "patience": 3},
+    },
+    adapting_presets=("compact",),
+)
+
+_FANTOM = {"strategy": "matched", "discriminators": "local", "batch_norm": False, "transposed": False}
+STROKE = Task(
+    name="stroke",
+    channels=dict.fromkeys(["dwi", "tmax", "ttp"]),
+    fallback=(("dwi", "adc"), ("lesion",)),
+    unknown_scaling="quantitative",
+    classes=("penumbra", "core"),
+    usual_rule="tmax > 6",
+    whole="whole lesion",
+    ratios={"mismatch_ratio": (("penumbra", "core"), ("core",))},
+    voxel_size=(1.5, 1.5, 1.5),
+    kept_voxel_sizes=((0.9, 2.5), (0.9, 2.5), (0.9, inf)),
+    checks=Checks(least_head_mm=80, most_labelled=0.95),  # a newborn's head is small, and its injury can be vast
+    bundles=("sumnet_fantom",),
+    presets={
+        "compact": _FANTOM
+        | {"rounds": 60, "local_epochs": 1, "first_epochs": 3, "validate_every": 15, "matching": "fixed"},
+        "paper": _FANTOM
+        | {"rounds": 20, "local_epochs": 200, "first_epochs": 230, "validate_every": 1, "matching": "growing"},
+    },
+    own_settings=("quantitative", "rule", "matching", "discriminators", "batch_norm", "transposed"),
+    planned=("one_sided", "sided"),
+)
+
+CUSTOM = Task(
+    name="custom",
+    channels={"t1": None},
+    classes=(),
+    checks=Checks(extent_mm=(4, 512)),
+    bundles=("unet",),
+    presets={"compact": {"strategy": "fedavg", "local_epochs": 1, "validate_every": 0}},
+    own_settings=("quantitative", "rule"),
+    planned=(
+        *("voxel_size", "remove_skull", "planes", "patch", "batch_size", "rounds"),
+        *("one_sided", "field_of_view", "least_ml"),
+    ),
+)
+
+TASKS = {task.name: task for task in (TISSUE, STROKE, CUSTOM)}
+DEFAULT_TASK = TISSUE  # the one whose weights are shipped
+
+
+def task_named(name: str, **stored: Any) -> Task:
+    """A built-in task, with a model's own `stored` fields. None leaves a field as the task has it."""
+    if name not in TASKS:
+        raise UsageError(f"The task is '{name}', but must be {task_names()}.")
+    return replace(TASKS[name], **{key: value for key, value in stored.items() if value is not None})
+
+
+def task_names() -> str:
+    """The tasks' names as a phrase, such as "tissue, stroke or custom"."""
+    *others, last = TASKS
+    return f"{', '.join(others)} or {last}"
+
+
+def stored_fields(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The top-level keys of a bundle's config that are fields of its task."""
+    return {key: config[key] for key in STORED_FIELDS if key in config}

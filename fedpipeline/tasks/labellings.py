@@ -1,0 +1,38 @@
+"""What the values of a site's labels mean, and which classes they cannot tell apart."""
+
+from collections.abc import Mapping, Sequence
+from typing import Final, Literal
+
+BACKGROUND = "background"
+OTHER: Final = "other"  # as the background's value: every value that is not listed
+# Each key is a class, a group of classes such as "left_hippocampus + right_hippocampus", or the background.
+Labelling = Mapping[str, Sequence[int] | Literal["other"]]
+
+
+def members_of(key: str) -> list[str]:
+    """The classes that a key of a labelling names."""
+    return [name.strip() for name in key.split("+")]
+
+
+def channel_of(key: str, classes: Sequence[str]) -> int:
+    """The output channel that stands for a key in conformed labels: its first class's, or the background's 0."""
+    return min(classes.index(name) + 1 if name in classes else 0 for name in members_of(key))
+
+
+def groups_of(keys: Sequence[str], classes: Sequence[str]) -> tuple[int, ...]:
+    """For each output channel, the channel that stands for it in labels with these keys.
+
+    A class that was drawn by itself stands for itself, and the classes of a group share one channel. A class that was
+    not drawn is unknown: it may lie anywhere in the background, so 0 stands for it.
+    """
+    channels = {name: channel_of(key, classes) for key in keys for name in members_of(key)}
+    return 0, *(channels.get(name, 0) for name in classes)
+
+
+def drawn_in(groups: Sequence[int], classes: Sequence[str]) -> dict[str, list[int]]:
+    """What labels with these `groups` show: each class, or group such as "a+b", with its output channels."""
+    members: dict[int, list[int]] = {}
+    for channel, group in enumerate(groups):
+        if group:
+            members.setdefault(group, []).append(channel)
+    return {"+".join(classes[channel - 1] for channel in channels): channels for channels in members.values()}

@@ -1,0 +1,98 @@
+"""Runs that earlier commits really wrote: each is checked out from the history, and run in a process of its own."""
+
+import io
+import json
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import monai.bundle
+import pytest
+
+import fedpipeline
+from tests.phantoms import make_site, make_stroke_site, voxels_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:(parsing config_file|executing the bundle config)")
+ROOT = Path(__file__).parents[2]
+FILES = {
+    "tissue": "rounds: 3\nsteps: 12\nsites: {a: tissue}\n",
+    # Those releases did not normalise a channel of this name, so their models expect it as it is stored.
+    "stroke": "task: stroke\nchannels: [T2w, tmax]\nrounds: 3\nsteps: 10\nsites: {a: stroke}\n",
+}
+FINAL = {"tissue": ("refiner", "dice_gm"), "stroke": ("sumnet_fantom", "whole_dice")}
+WRITE_RUNS = """
+import shutil, fedpipeline
+from fedpipeline.federation.progress import Progress
+
+class CopyUnfinished(Progress):
+    def round(self, done, loss):
+        if done == 2:
+            shutil.copytree(f"{task}-run", f"{task}-unfinished")
+
+assert "release" in fedpipeline.__file__
+for task in ("tissue", "stroke"):
+    fedpipeline.run_federation(f"{task}.yaml", out=f"{task}-run", progress=CopyUnfinished())
+    fedpipeline.segment(f"{task}/01", f"{task}-mask.nii.gz", model=f"{task}-run")
+"""
+
+
+@pytest.fixture(scope="module", params=["f248222", "cb54961"])
+def written(request, once):
+    archive = subprocess.run(["git", "archive", request.param, "fedpipeline", "bundles"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks the commit {request.param}")
+
+    def write(folder):
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(folder / "release", filter="data")
+        make_site(folder / "tissue", [1, 2])
+        for path in sorted(make_stroke_site(folder / "stroke", [1, 2]).glob("*/*_dwi.nii.gz")):
+            path.rename(str(path).replace("_dwi", "_T2w"))
+        for task, text in FILES.items():
+            (folder / f"{task}.yaml").write_text(text)
+        subprocess.run([sys.executable, "-c", WRITE_RUNS], cwd=folder, env={"PYTHONPATH": "release"}, check=True)
+        return folder
+
+    return once(request.param, write)
+
+
+def score(metrics, task):
+    bundle, name = FINAL[task]
+    return metrics["sites"]["a"]["federated"][bundle][name]
+
+
+@pytest.mark.parametrize("task", FILES)
+def test_a_stored_run_segments_fine_tunes_and_resumes(written, task, tmp_path):
+    run, before = written / f"{task}-run", json.loads((written / f"{task}-run/metrics.json").read_text())
+    earlier = voxels_of(written / f"{task}-mask.nii.gz")
+    [result] = fedpipeline.segment(written / task / "01", tmp_path / "mask.nii", model=run)
+    assert (voxels_of(result.mask) != earlier).sum() < 0.002 * (earlier > 0).sum()
+
+    (file := tmp_path / "tune.yaml").write_text("rounds: 1\nsteps: 2\nfirst_epochs: 1\n")
+    tuned = fedpipeline.run_federation(file, sites={"a": written / task}, start_from=run, out=tmp_path / "tuned")
+    assert score(tuned.metrics, task) > score(before, task) - 0.05 > 0.6
+
+    resumed = fedpipeline.run_federation(written / f"{task}.yaml", out=written / f"{task}-unfinished")
+    assert [each["seconds"] for each in resumed.metrics["rounds"][:2]] == [
+        each["seconds"] for each in before["rounds"][:2]
+    ]
+    assert score(resumed.metrics, task) > score(before, task) - 0.05
+
+
+@pytest.mark.parametrize("task", FILES)
+def test_monai_still_runs_a_stored_bundles_own_configs(written, task, tmp_path, capsys):
+    (bundle, name), site = FINAL[task], written / task
+    configs = written / f"{task}-run/bundles" / bundle / "configs"
+
+    def printed_score():
+        printed = capsys.readouterr().out
+        return json.loads(printed[printed.rindex("{") :])[name]
+
+    monai.bundle.run("evaluate", config_file=str(configs / "evaluate.json"), dataset_dir=site)
+    before = json.loads((written / f"{task}-run/metrics.json").read_text())
+    assert printed_score() == pytest.approx(score(before, task), abs=0.002)
+    options = {"dataset_dir": site, "output_dir": tmp_path, "epochs": 1, "steps": 40, "patch": 32}
+    monai.bundle.run("training", config_file=str(configs / "train.json"), **options)
+    assert printed_score() > 0.6
+    assert fedpipeline.segment(site / "01", model=tmp_path)[0].volumes
