@@ -81,7 +81,7 @@ STRUCTURES = ["left_hippocampus", "right_hippocampus", "brainstem"]
 STRUCTURE_AFFINE = np.diag([1.0, 1.0, 1.0, 1.0])
 
 
-def structure_phantom(seed=0, shape=(40, 16, 32)):
+def structure_phantom(seed=0, shape=(40, 20, 32)):
     """A T1 and a label of `STRUCTURES`. Only their places tell the two hippocampi apart."""
     random = np.random.default_rng(seed)
     places = np.stack(np.meshgrid(*(np.linspace(-1, 1, size) for size in shape), indexing="ij"), -1)

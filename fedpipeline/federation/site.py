@@ -144,9 +144,9 @@ class Site(ClientAlgo):
                 scores[name] = dict(algo.evaluate(ExchangeObject(weights=models[name])).metrics)
         if (extra or {}).get("final"):
             name, trainer = list(self.trainers.items())[-1]
-            trainer.network.load_state_dict(models[name])
             validated, evaluator = scores.get(name, {}), self.algos[name].evaluator
             assert evaluator
+            evaluator.network.load_state_dict(models[name])
             scores[name] = validated | training_dice(evaluator, trainer.data_loader.subjects, validated)
         return ExchangeObject(metrics=scores)
 

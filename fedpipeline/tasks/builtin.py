@@ -10,7 +10,8 @@ from fedpipeline.tasks.classes import LabelClass
 from fedpipeline.tasks.task import STORED_FIELDS, Checks, Task
 
 NO_WEIGHTS_HINT = (
-    "For stroke or another task, no weights are shipped: train some with `run-federation --task`, and pass --model."
+    "For stroke or any other task, no weights are shipped: train some with `run-federation --task stroke` or "
+    "`--task custom`, and pass --model."
 )
 
 TISSUE = Task(

@@ -75,7 +75,7 @@ def test_the_stroke_bundle_trains_on_demo_data_and_then_infers_and_evaluates(tmp
     with pytest.raises(RuntimeError) as refusal:
         monai.bundle.run("inference", config_file=str(shipped / "configs/inference.json"))
     assert isinstance(refusal.value.__cause__, InputError)
-    monai.bundle.run("training", config_file=str(shipped / "configs/train.json"), epochs=1, steps=5)
+    monai.bundle.run("training", config_file=str(shipped / "configs/train.json"), epochs=2, steps=25)
     capsys.readouterr()
     monai.bundle.run("evaluate", config_file=str(trained / "configs/evaluate.json"))
     assert '"rule_dice": 0.' in capsys.readouterr().out

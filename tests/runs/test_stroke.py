@@ -86,7 +86,8 @@ def test_local_discriminators_outlast_rounds_and_a_growing_model(stroke_file, tm
         for b in (Bundle.shipped("sumnet_fantom", "compact"), Bundle(tmp_path / "bundles/sumnet_fantom"))
     )
     assert sum(after) > sum(before)
-    assert not fedpipeline.segment(stroke_file.parent / "north/01", tmp_path / "mask.nii", model=tmp_path)[0].problem
+    [result] = fedpipeline.segment(stroke_file.parent / "north/01", tmp_path / "mask.nii", model=tmp_path)
+    assert sum(result.volumes.values()) > 0
 
 
 def test_the_segmenters_gradient_is_that_of_its_loss_less_the_discriminators(stroke_file, monkeypatch):

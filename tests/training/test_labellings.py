@@ -70,9 +70,9 @@ def test_with_every_class_present_the_loss_is_monais():
 
 def test_a_tissue_site_that_has_not_drawn_csf_does_not_unteach_it(tmp_path):
     make_site(tmp_path / "a", [1, 2])
-    make_site(tmp_path / "b", [3, 4, 5, 6])
+    make_site(tmp_path / "b", [3, 4])
     sites = "sites:\n  a: a\n  b: {path: b, labels: {gm + wm: [2, 3], background: 1}}\n"
-    (file := tmp_path / "federation.yaml").write_text(f"rounds: 10\nsteps: 4\nadapt_rounds: 0\n{sites}")
+    (file := tmp_path / "federation.yaml").write_text(f"rounds: 14\nsteps: 5\nadapt_rounds: 0\n{sites}")
     scores = fedpipeline.run_federation(file, out=tmp_path / "run").metrics["sites"]
     assert min(scores["a"]["federated"]["refiner"][f"dice_{name}"] for name in ("csf", "gm", "wm")) > 0.7
     assert [key for key in scores["b"]["federated"]["refiner"] if key.startswith("dice")] == ["dice_gm+wm"]

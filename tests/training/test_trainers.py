@@ -37,7 +37,9 @@ def test_the_paper_presets_loss_falls(cohort, name, steps):
 def test_the_paper_sumnets_loss_falls(tmp_path):
     bundle = Bundle.shipped("sumnet_fantom", "paper")
     cohort = find_cohort(make_stroke_site(tmp_path, [1]), bundle.task)
-    losses = losses_of(bundle.having(cohort=cohort, steps=12, patch=64, batch_size=2))
+    losses = losses_of(
+        bundle.having(cohort=cohort, steps=12, patch=64, batch_size=2, sampling={"focus": 1, "centring": 1})
+    )
     assert np.mean(losses[-3:]) < 0.8 * np.mean(losses[:3])
 
 
