@@ -1,6 +1,6 @@
 """`evaluate`: score masks against the truth."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from nibabel.filebasedimages import FileBasedImage
 
 from fedpipeline.datasets.cases import Case, case_name
 from fedpipeline.datasets.cohort import site_labelling
-from fedpipeline.datasets.file_names import LABEL
+from fedpipeline.datasets.file_names import LABEL, before
 from fedpipeline.datasets.grouping import find_cases
 from fedpipeline.datasets.listing import Listing
 from fedpipeline.errors import InputError, UsageError
@@ -21,6 +21,7 @@ from fedpipeline.runs.federation_spec import FederationSpec
 from fedpipeline.storage import AnyPath
 from fedpipeline.tasks import CUSTOM, TISSUE, Task
 from fedpipeline.tasks.labellings import drawn_in
+from fedpipeline.tasks.sequences import SEQUENCES
 
 ClassScores = dict[str, dict[str, float]]
 Masks = Path | FileBasedImage
@@ -54,6 +55,8 @@ def evaluate(
     else:
         task = replace(CUSTOM, classes=classes) if classes else _task_of(predicted, theirs)
         true = _masks(theirs, task)
+        unpaired = predicted.keys() - true.keys()
+        true = {name if name in predicted else _paired_name(name, unpaired): case for name, case in true.items()}
     # A lone mask meets a lone label whatever their names, unless `segment` named it and the truth is a folder.
     named = (is_federation or _is_folder(theirs)) and isinstance(ours, Path) and ours.name.endswith("_dseg.nii.gz")
     if not _is_folder(ours) and len(true) == 1 and not named:
@@ -71,6 +74,12 @@ def evaluate(
     titles = dict.fromkeys(title for each in cases.values() for title in each)
     mean = {title: mean_scores([each[title] for each in cases.values() if title in each]) for title in titles}
     return Evaluation(cases, mean, failed, sorted(true.keys() - predicted.keys()))
+
+
+def _paired_name(label: str, unpaired: Collection[str]) -> str:
+    """The case that a label is for. A mask does not say what it was made from, so `01_flair_seg` may be that of 01."""
+    plain = before("|".join(kind.spellings for kind in SEQUENCES), label)
+    return plain if plain and plain in unpaired else label
 
 
 def _is_folder(masks: Masks) -> bool:
@@ -140,10 +149,7 @@ def _noted_task(cases: Iterable[Case]) -> Task | None:
 
 def _score(predicted: Case, true: Case, task: Task) -> ClassScores:
     """The scores of each class, or group of classes, that the true label has drawn."""
-    ours, theirs = (
-        Label.read(case.label(task, case.values), task.classes, case.values or task.usual_labels)
-        for case in (predicted, true)
-    )
+    ours, theirs = (Label.read(case.label(task, case.values), task, case.values) for case in (predicted, true))
     grid = ours.maps[0]
     prediction, truth = np.array(theirs.groups, np.uint8)[ours.laid_on(grid)], theirs.laid_on(grid)
     return {

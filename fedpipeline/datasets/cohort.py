@@ -103,7 +103,7 @@ def scans_of(record: Record, task: Task) -> list[Source]:
 def load_record(record: Record, task: Task) -> Subject:
     scans = scans_of(record, task)
     label = Path(record["label"]) if isinstance(record["label"], str) else record["label"]
-    return load_subject(SubjectFiles(task, scans, label, record.get("values") or task.usual_labels))
+    return load_subject(SubjectFiles(task, scans, label, record.get("values")))
 
 
 def _split(

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from fedpipeline.errors import InputError
 from fedpipeline.io.volume import without_suffix
 from fedpipeline.tasks import Task
-from fedpipeline.tasks.sequences import SEPARATORS, SEQUENCES, T1, kind_of, spellings_of
+from fedpipeline.tasks.sequences import SEPARATORS, SEQUENCES, T1, T1_WITH_CONTRAST, kind_of, spellings_of
 
 LABEL = "label"  # the role of a map of all classes; that of one class's mask is "label:<class>"
 LABEL_WORDS = "d?seg|segmentation|labels?|mask|msk|truth|gt|lesion|ot"
@@ -16,6 +16,7 @@ SORTING_FOLDERS = LABEL_FOLDERS | {"images", "imagestr", "imagests", "scans", "a
 STRIPPED_WORDS = "brain|stripped|ss"
 T1_WORDS = f"{T1.spellings}|image|img|scan|mri|brain|stripped"  # a file that names no sequence is taken for a T1
 NO_SCAN_WORDS = "brain_?mask|probseg|defacemask"
+BIDS_CONTRAST = re.compile(r"_ce-(?!no|pre|native)[^_]+(.*)_T1w$")  # a T1 after contrast agent
 SPES_WRAPPING = re.compile(r"^VSD\.\w+\.XX\.O\.(?:MR_)?(\w+).*")  # the numbers differ within a case
 
 
@@ -76,7 +77,12 @@ class Naming:
         # Files named after tissues are other tools' probability maps, so only users' own classes may have a mask each.
         own = [] if task.fixed_classes else sorted(task.classes, key=len, reverse=True)
         self.mask_words = {name: spellings_of(name) for name in own}
+        self.reads_contrast = T1_WITH_CONTRAST in map(kind_of, task.channels)
         self.words = {name: channel_words(name, task.channels) for name in sorted(task.channels, key=len, reverse=True)}
+        # With one class, a file that is named after it may be a crop around it, unless nothing else can be the label.
+        self.has_masks = any(self._class_ending(subject_in(path)) for path in files) and (
+            len(task.classes) > 1 or not any(map(_is_named_as_label, files))
+        )
         # A lone channel is any image that names no other sequence, if it is a T1 or no file carries its name.
         self.takes_any_name = len(task.channels) == 1 and (
             kind_of(next(iter(task.channels))) is T1 or not any(map(self._by_channel_name, files))
@@ -103,14 +109,22 @@ class Naming:
         if before("brain[-_]?mask", text) is not None:
             return None
         subject = subject_in(path)
-        for name, words in self.mask_words.items():
-            rest = before(words, subject) if _letters_end(subject, name) else None
-            if f"{name}label".lower() in folders or (rest is not None and len(self.task.classes) > 1):
-                return f"{LABEL}:{name}", rest or ""
-        if before(LABEL_WORDS, text) is not None or LABEL_FOLDERS & folders:
+        for name in (name for name in self.mask_words if f"{name}label".lower() in folders):
+            return f"{LABEL}:{name}", self._class_ending(subject).get(name, "")
+        # A class may itself be a label's word, as `lesion` is.
+        for name, rest in (self._class_ending(subject) or self._class_ending(text) if self.has_masks else {}).items():
+            return f"{LABEL}:{name}", rest
+        if _is_named_as_label(path):
             without_channel = before("|".join(self.words.values()), subject) if self.words else None
             return LABEL, subject if without_channel is None else without_channel
         return None
+
+    def _class_ending(self, text: str) -> dict[str, str]:
+        """What is left of `text` without each class's name that ends it, the longest name first."""
+        letters = re.sub(f"[{SEPARATORS}]", "", text).lower()
+        # The quick test spares a task of many classes their patterns.
+        likely = (name for name in self.mask_words if letters.endswith(name.replace("_", "").lower()))
+        return {name: rest for name in likely if (rest := before(self.mask_words[name], text)) is not None}
 
     def _as_channel(self, path: Path) -> tuple[str, str] | None:
         if not self.takes_any_name:
@@ -120,16 +134,19 @@ class Naming:
 
     def _by_channel_name(self, path: Path) -> tuple[str, str] | None:
         """Longer names are tried first, so that `z_adc` is not taken for `adc`."""
+        whole = stem(path)
+        if self.reads_contrast:
+            whole = BIDS_CONTRAST.sub(rf"\1_{T1_WITH_CONTRAST.name}", whole)
         for name, words in self.words.items():
-            for text in (stem(path), before(STRIPPED_WORDS, stem(path)) or ""):
+            for text in (whole, before(STRIPPED_WORDS, whole) or ""):
                 if (rest := before(words, text)) is not None:
                     return name, rest
         return None
 
 
-def _letters_end(text: str, name: str) -> bool:
-    """A quick test of whether `text` can end in `name`, which spares a task of many classes their patterns."""
-    return re.sub(f"[{SEPARATORS}]", "", text).lower().endswith(name.replace("_", "").lower())
+def _is_named_as_label(path: Path) -> bool:
+    in_folder = not LABEL_FOLDERS.isdisjoint(folder.lower() for folder in path.parent.parts)
+    return in_folder or before(LABEL_WORDS, stem(path)) is not None
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:

@@ -44,10 +44,20 @@ class Description:
             raise InputError(f"{path} is not a Decathlon or nnU-Net description ({error}). Correct it.") from error
 
     def values(self, task: Task) -> dict[str, list[int]] | None:
-        """Each class's label values, if every class is named."""
-        values = {known: each for name, each in self.labels.items() if (known := class_meant(name, task.usual_labels))}
-        usable = all(0 <= value < 2**16 for each in values.values() for value in each)
-        return values if usable and set(task.classes) <= set(values) else None
+        """The label values of each class that it names, or None where the classes have their usual values.
+
+        A class that it leaves out is not drawn, unless it may be there under another name: that is so if it has other
+        names too, and numbers the classes that it does name as usual.
+        """
+        usual = task.usual_labels
+        meanings = {name: class_meant(name, usual) for name, each in self.labels.items() if each != [0]}
+        values = {known: self.labels[name] for name, known in meanings.items() if known}
+        if not all(0 <= value < 2**16 for each in values.values() for value in each):
+            return None
+        as_usual = all(set(each) <= set(usual[name]) for name, each in values.items())
+        if None in meanings.values() and as_usual and not set(task.classes) <= set(values):
+            return None
+        return values or None
 
 
 def with_numbered_channels(files: Iterable[Path], named: Named, description: Description, task: Task) -> Named:
@@ -74,14 +84,21 @@ def with_bids_entities(named: Named) -> Named:
         for path, reading in named.items()
         if is_label.get(path, True) or "derivatives" not in path.parts or (entities[path]["sub"], reading[0]) not in raw
     }
-    scans: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
-    for path in kept.keys() & entities.keys():
+    visits = defaultdict(list)
+    for path in sorted(kept.keys() & entities.keys()):
         if not is_label[path]:
-            scans[entities[path]["sub"]][kept[path][1]] = entities[path]
+            visits[entities[path]["sub"], entities[path].get("ses")].append(path)
+    scans: dict[str, list[Path]] = defaultdict(list)
+    for (person, session), paths in visits.items():
+        roles, subjects = (set(each) for each in zip(*(kept[path] for path in paths), strict=True))
+        # Sequences of one visit may differ in `acq-` and the like, and are still one case if each is there once.
+        if len(roles) == len(paths) and len(subjects) > 1:
+            kept |= {path: (kept[path][0], f"sub-{person}" + (f"_ses-{session}" if session else "")) for path in paths}
+        scans[person] += paths
     for path in (path for path in entities if is_label[path]):
         own, (role, subject) = entities[path], kept[path]
-        fitting = [name for name, theirs in scans[own["sub"]].items() if own.items() <= theirs.items()]
-        kept[path] = role, fitting[0] if len(fitting) == 1 else subject
+        fitting = {kept[scan][1] for scan in scans[own["sub"]] if own.items() <= entities[scan].items()}
+        kept[path] = role, fitting.pop() if len(fitting) == 1 else subject
     return kept
 
 

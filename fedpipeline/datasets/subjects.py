@@ -29,12 +29,12 @@ class SubjectFiles:
     task: Task
     scans: Sequence[Source]
     label: LabelFiles
-    values: Labelling
+    values: Labelling | None
 
     def read(self) -> tuple[list[Volume], np.ndarray, tuple[int, ...]]:
         """The scans, the label on their grid, and its groups. It tries every file, so one error names all faults."""
         *scans, label = each_of(
-            lambda part: Label.read(self.label, self.task.classes, self.values) if part is None else read_volume(part),
+            lambda part: Label.read(self.label, self.task, self.values) if part is None else read_volume(part),
             [*self.scans, None],
         )
         assert isinstance(label, Label)

@@ -9,6 +9,7 @@ import numpy as np
 from fedpipeline.errors import InputError
 from fedpipeline.io.volume import Volume, without_suffix
 from fedpipeline.tasks.classes import class_meant
+from fedpipeline.tasks.labellings import BACKGROUND
 
 WORKSPACE = ".monailabel"  # in a site's folder; `fedpipeline label` serves copies of the scans from its `studies`
 RECORDS = "datastore_v2.json"
@@ -25,26 +26,28 @@ def identifier(path: Path) -> str:
     return without_suffix(path.name).removesuffix(".seg")
 
 
-def named_values(label: Volume, known: Iterable[str], *, ignore_others: bool) -> dict[str, list[int]] | None:
-    """The values of each `known` class, if the label's segments have names. Slicer numbers them in any order.
+def named_values(
+    label: Volume, known: Iterable[str], stated: Mapping[int, str], *, ignore_others: bool
+) -> dict[str, list[int]] | None:
+    """The values of each `known` class that has a segment with any voxel, or None if the segments have no names.
 
-    A segment of another name must be empty, unless `ignore_others` leaves it out.
+    Slicer numbers segments in any order. One of another name means what its site has `stated` of its value. Failing
+    that it must be empty, unless `ignore_others` leaves it out.
     """
-    segments = label.segments or _recorded(label)
-    if not segments:
-        return None
+    segments, known = label.segments or _recorded(label), [*dict.fromkeys(known), BACKGROUND]
+    meanings = {value: class_meant(name, known) for value, name in segments.items()}
+    if not segments or (label.segments and not any(meanings.values())):
+        return None  # Slicer's own names, such as Segment_1, say nothing
     values: dict[str, list[int]] = {}
-    known = [*dict.fromkeys(known), "background"]
-    for value, name in segments.items():
-        if found := class_meant(name, known):
-            values.setdefault(found, []).append(value)
-        elif (label.voxels == value).any():
-            if not any(class_meant(each, known) for each in segments.values()) and label.segments:
-                return None  # Slicer's own names, such as Segment_1, say nothing
-            if not ignore_others:
-                raise InputError(
-                    f"{label.path} has a segment '{name}', which is none of {known[:-1]}. Rename or remove it."
-                )
+    present = set(np.unique(label.voxels[label.voxels > 0]).tolist())
+    for value in (value for value in segments if value in present):
+        # MONAI Label numbers a submitted label afresh, so the site's own values say nothing of it.
+        if meaning := meanings[value] or (stated.get(value) if label.segments else None):
+            values.setdefault(meaning, []).append(value)
+        elif not ignore_others:
+            raise InputError(
+                f"{label.path} has a segment '{segments[value]}', which is none of {known[:-1]}. Rename or remove it."
+            )
     return values
 
 

@@ -22,21 +22,37 @@ GRID_TOLERANCE = 0.1  # voxels; headers of one case differ by rounding
 
 @dataclass(frozen=True)
 class Label:
-    """A case's `maps` of output channels, one for each file, and its `groups`, as `groups_of` gives them."""
+    """A case's `maps` of output channels, one for each file, and its `groups`, as `groups_of` gives them.
+
+    Where maps overlap, the later one wins.
+    """
 
     maps: Sequence[Volume]
     groups: tuple[int, ...]
 
     @classmethod
-    def read(cls, files: LabelFiles, classes: Sequence[str], labelling: Labelling) -> "Label":
-        """Read the files as the site's `labelling` says. Where a label names its segments, the names count instead."""
+    def read(cls, files: LabelFiles, task: Task, labelling: Labelling | None) -> "Label":
+        """Read the files as the site's `labelling` says, or else by the task's usual values.
+
+        Where a label names its segments, the names count instead.
+        """
+        classes, given = (
+            task.classes,
+            {key: each for key, each in (labelling or {}).items() if not isinstance(each, str)},
+        )
         if isinstance(files, Mapping):
-            maps = [renumbered(read_label(path), {channel_of(key, classes): (1, 255)}) for key, path in files.items()]
+            maps = [
+                renumbered(read_label(path), {channel_of(name, classes): (1, 255, *given.get(name, ()))})
+                for name, path in files.items()
+            ]
+            if task.smaller_mask_wins:
+                maps.sort(key=lambda each: -np.count_nonzero(each.voxels))
             return cls(maps, groups_of(list(files), classes))
-        label, ignore_others = read_label(files), labelling.get(BACKGROUND) == OTHER
-        values = {key: each for key, each in labelling.items() if not isinstance(each, str)}
-        if named := named_values(label, [*classes, *values], ignore_others=ignore_others):
-            # A class that the site draws, but that has no segment here, is absent and not unknown.
+        label, values = read_label(files), given or task.usual_labels
+        ignore_others = bool(labelling and labelling.get(BACKGROUND) == OTHER)
+        stated = {value: key for key, each in given.items() for value in each}
+        if (named := named_values(label, [*classes, *values], stated, ignore_others=ignore_others)) is not None:
+            # A class that the site draws, but that has no voxel here, is absent and not unknown.
             present = {name for key in named for name in members_of(key)}
             values = {key: [] for key in values if present.isdisjoint(members_of(key))} | dict(named)
         sources: dict[int, list[int]] = {}
@@ -45,8 +61,9 @@ class Label:
         return cls([renumbered(label, sources, ignore_others=ignore_others)], groups_of(list(values), classes))
 
     def laid_on(self, reference: Volume) -> np.ndarray:
-        """One map on the grid of `reference`. The later class wins an overlap, as a core does within its penumbra."""
-        return reduce(np.maximum, (_on_either_grid(each, reference) for each in self.maps))
+        """One map on the grid of `reference`."""
+        on_grid = (_on_either_grid(each, reference) for each in self.maps)
+        return reduce(lambda earlier, later: np.where(later > 0, later, earlier), on_grid)
 
 
 def _on_either_grid(label: Volume, reference: Volume) -> np.ndarray:

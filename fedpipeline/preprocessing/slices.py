@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from fedpipeline.bundle_config import task_of
 from fedpipeline.preprocessing.class_maps import ClassMaps, Part
 
 Plane = Literal["sagittal", "coronal", "axial"]
@@ -27,7 +28,8 @@ class Slicing:
     back to front, and bottom to top. Its sides are multiples of `stride`.
     With `sided`, the network must tell left from right: it is always given the position, whose first channel then runs
     from left to right.
-    With `mirrored`, and unless it is `sided`, predictions are averaged over the volume's four mirror images in X and Y.
+    With `mirrored`, predictions are averaged over the volume's four mirror images in X and Y. If it is `sided`, only
+    the left-right one counts, with its classes exchanged by `mirror_channels`, and none where those are None.
     With `cropped`, a slab covers only the box around the brain in that slice, and all else is background.
     """
 
@@ -39,12 +41,14 @@ class Slicing:
     mirrored: bool = False
     cropped: bool = False
     sided: bool = False
+    mirror_channels: Sequence[int] | None = None
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
         """From the top-level keys of a bundle's config."""
         keys = ("planes", "context", "position", "stride", "mirrored", "cropped", "sided")
-        return cls(sequences=list(config["channels"]), **{key: config[key] for key in keys if key in config})
+        given = {key: config[key] for key in keys if key in config}
+        return cls(sequences=list(config["channels"]), mirror_channels=task_of(config).mirror_channels, **given)
 
     @property
     def channel_names(self) -> list[str]:
@@ -108,24 +112,33 @@ class Slicing:
             slab[-3], slab[-2], slab[-1] = right if self.sided else np.abs(right), front, top
         return slab
 
+    @property
+    def _mirrors(self) -> list[tuple[int, ...]]:
+        """The axes that are flipped for each pass over the volume."""
+        if not self.mirrored or (self.sided and not self.mirror_channels):
+            return [()]
+        return [(), (0,)] if self.sided else [(), (0,), (1,), (0, 1)]
+
     def predict(self, image: np.ndarray, network: Network, *, batch: int, map_: Map = map) -> ClassMaps:
         """Run `network` on every slab of (channel, X, Y, Z), and return its mean over the planes and mirror images.
 
         Pass a pool's `map` to run batches side by side. `cropped` slabs come in batches of their own size.
         """
         batch, shape = GROUP if self.cropped else batch, image.shape[1:]
-        mirrors = ((), (0,), (1,), (0, 1)) if self.mirrored and not self.sided else ((),)
 
         def run(job: tuple[tuple[int, ...], Plane, int]) -> list[Part | None]:
             axes, plane, start = job
             seen = np.flip(image, tuple(1 + axis for axis in axes))
             window, indices = self.window(seen, plane, start), range(shape[AXIS[plane]])[start : start + batch]
             output = network(np.stack([self.slab(seen, plane, index, window) for index in indices]))
-            return [part and _mirrored(part, axes, shape) for part in _parts_of(output, plane, start, window, shape)]
+            parts = [part and _mirrored(part, axes, shape) for part in _parts_of(output, plane, start, window, shape)]
+            if self.sided and axes and self.mirror_channels:
+                return [parts[channel - 1] for channel in self.mirror_channels[1:]]
+            return parts
 
-        jobs = [(a, p, start) for a in mirrors for p in self.planes for start in range(0, shape[AXIS[p]], batch)]
+        jobs = [(a, p, start) for a in self._mirrors for p in self.planes for start in range(0, shape[AXIS[p]], batch)]
         pieces = [[part for part in parts if part] for parts in zip(*map_(run, jobs), strict=True)]
-        return ClassMaps.mean_of(shape, pieces, len(mirrors) * len(self.planes))
+        return ClassMaps.mean_of(shape, pieces, len(self._mirrors) * len(self.planes))
 
 
 def _parts_of(output: np.ndarray, plane: Plane, start: int, window: Window, shape: Sequence[int]) -> list[Part | None]:

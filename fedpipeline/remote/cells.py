@@ -19,7 +19,9 @@ from nvflare.fuel.f3.cellnet.utils import make_reply
 from nvflare.fuel.f3.endpoint import Endpoint, EndpointState
 from nvflare.fuel.f3.message import Message
 from nvflare.fuel.f3.stats_pool import StatsPoolManager
+from nvflare.fuel.f3.streaming.byte_receiver import RxTask
 from nvflare.fuel.f3.streaming.stream_const import StreamHeaderKey
+from nvflare.fuel.f3.streaming.stream_types import StreamError
 
 from fedpipeline.errors import InputError, RunError
 from fedpipeline.remote.kits import SERVER, Kit
@@ -132,6 +134,12 @@ def _cell(kit: Kit, host: str) -> Iterator[Any]:
         yield cell
     finally:
         cell.core_cell.stop()
+        # The rest of a message whose sender was killed never comes, and its reader would delay the exit by minutes.
+        with RxTask.map_lock:
+            incoming = [task for task in RxTask.rx_task_map.values() if task.cell is cell.core_cell]
+        for task in incoming:
+            if not task.completed:
+                task.stop(StreamError("the connection is closed"), notify=False)
         # NVFLARE keeps these for the life of the process, and would refuse a second run in it.
         CoreCell.ALL_CELLS.pop(own.identity)
         for name in [name for name in StatsPoolManager.pools if name.endswith(f"@{own.identity}")]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedpipeline import __version__
 from fedpipeline.errors import UsageError
@@ -23,13 +23,20 @@ ENCRYPTION_KEYS = "context.tenseal"
 
 
 class Card(BaseModel):
-    """`kit.json`. `site` is None in the server's. `apart` says that some site starts from a model of its own."""
+    """`kit.json`. `site` is None in the server's.
+
+    `separate_starts` says that some site starts from a model of its own, and `unlearned` lists the classes that the
+    server's first weights did not learn.
+    """
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     format: int = FORMAT
     site: str | None
     host: Annotated[str, Field(pattern=r"^[A-Za-z0-9]([A-Za-z0-9.-]{0,251}[A-Za-z0-9])?$")]
     port: Annotated[int, Field(ge=1, le=65535)]
-    apart: bool = False
+    separate_starts: bool = Field(default=False, validation_alias="apart", serialization_alias="apart")
+    unlearned: list[str] = []
 
 
 @dataclass(frozen=True)

@@ -38,12 +38,13 @@ def provision(file: AnyPath, *, host: str, out: AnyPath, port: int | None = None
         earlier = out / SERVER / "kit.json"
         port = Card.model_validate_json(earlier.read_bytes()).port if earlier.exists() else PORT
     try:
-        card = Card(site=None, host=host, port=port, apart=recipe.separate_starts)
+        card = Card(site=None, host=host, port=port, separate_starts=recipe.separate_starts)
     except ValidationError as error:
         raise UsageError(f"'{host}:{port}' is no address. Give a host name or IPv4 address, and a port.") from error
     if out.exists() and not (out / AUTHORITY).is_dir() and (out.is_file() or any(out.iterdir())):
         raise UsageError(f"{out} holds other things than kits. Choose another --out.")
     start = _first_weights(recipe) if settings.start_from else None
+    card = card.model_copy(update={"unlearned": recipe.unlearned_at_start()})
     settings = settings.model_copy(update={"start_from": None})
     keys = _encryption_keys(out / AUTHORITY) if settings.secure_aggregation else {}
 

@@ -82,7 +82,7 @@ def _run(
     """Plan the run unless it has begun, follow its course, and hand out the result. Returns the metrics."""
     stored, earlier = folder.load("federated"), folder.metrics()
     if not stored:
-        settings = _planned(settings, folder, transport, progress)
+        settings = _planned(kit, settings, folder, transport, progress)
     sites = RemoteSites(record := _record_of(kit, settings, folder, progress), transport)
     if stored and earlier.get("finished"):
         record.metrics, state = record.metrics | earlier, stored[0]
@@ -96,11 +96,14 @@ def _run(
     return record.metrics
 
 
-def _planned(settings: Settings, folder: ServerFolder, transport: NetworkTransport, progress: Progress) -> Settings:
+def _planned(
+    kit: Kit, settings: Settings, folder: ServerFolder, transport: NetworkTransport, progress: Progress
+) -> Settings:
     """Wait for every site, check that their labels can teach every class, and plan the run from their summaries."""
     transport.gather(None)
     task, summaries = settings.model_task(), {name: hello.summary for name, hello in transport.joined.items()}
-    if problems := list(class_problems(summaries, task)):
+    fine_tunes = (kit.folder / FIRST_WEIGHTS).exists()  # and so knows every class already
+    if not fine_tunes and (problems := list(class_problems(summaries, task))):
         transport.greet_with(refusal(" ".join(problems).removesuffix(".")))
         transport.close()
         time.sleep(1)  # for the last site to ask again, and hear why
@@ -119,9 +122,10 @@ def _welcome(settings: Settings, folder: ServerFolder) -> Welcome:
 
 def _record_of(kit: Kit, settings: Settings, folder: ServerFolder, progress: Progress) -> RunRecord:
     """The run's record, with the kit's first weights and, under secure aggregation, its keys."""
-    record = RunRecord(Recipe(settings, separate_starts=kit.card.apart), folder, progress)
+    record = RunRecord(Recipe(settings, separate_starts=kit.card.separate_starts), folder, progress)
     if (kit.folder / FIRST_WEIGHTS).exists():
         record.start = State(**read_tensors(kit.folder / FIRST_WEIGHTS))
+        record.metrics["unlearned"] = kit.card.unlearned
     if settings.secure_aggregation:
         from fedpipeline.remote.encryption import EncryptedAverage, read_keys
 

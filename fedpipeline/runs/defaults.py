@@ -10,10 +10,9 @@ from pydantic import ValidationError
 from fedpipeline.errors import UsageError
 from fedpipeline.runs.settings import Settings
 from fedpipeline.tasks import DEFAULT_TASK, TASKS, Task, task_names
-from fedpipeline.tasks.classes import class_meant, side_of
+from fedpipeline.tasks.classes import side_of
 from fedpipeline.tasks.task import FINE_TUNING_RATE, RULE
 
-FINE_TUNING = {"rounds": 10, "validate_every": 5, "rate": FINE_TUNING_RATE}
 MOST_MISTAKES = 50  # that one message lists
 
 
@@ -26,7 +25,10 @@ def checked(content: Mapping[str, Any], source: object) -> Settings:
     is_secure = str(given.get("secure_aggregation")).lower() in ("true", "yes", "on", "1")
     if is_secure and "strategy" not in given and preset["strategy"] == "matched":
         given = {"strategy": "fedavg", "weighted": False} | given  # the same mean, without the matching
-    given = {**preset, **(FINE_TUNING if "start_from" in given else {}), **given}
+    if "start_from" in given:
+        rounds = task.fine_tuning_rounds
+        given = {"rounds": rounds, "validate_every": rounds // 2, "rate": FINE_TUNING_RATE} | given
+    given = {**preset, **given}
     given.setdefault("first_epochs", given["local_epochs"])
     given.setdefault("weighted", given["strategy"] in ("fedavg", "fedprox"))
     if given["strategy"] == "fedprox":
@@ -43,7 +45,8 @@ def checked(content: Mapping[str, Any], source: object) -> Settings:
 
 def as_fixed_classes(classes: list[Any], task: Task) -> list[Any]:
     """The task's own name for each class that it has, so that `GM` is `gm`."""
-    return [class_meant(str(name), [each.name for each in task.fixed_classes]) or name for name in classes]
+    fixed = {each.name for each in task.fixed_classes}
+    return [str(name).lower() if str(name).lower() in fixed else name for name in classes]
 
 
 def _with_channels_and_classes(given: dict[str, Any], task: Task) -> dict[str, Any]:

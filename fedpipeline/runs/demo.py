@@ -15,11 +15,12 @@ DEFAULTS = {"rounds": 16, "validate_every": 0, "adapt_rounds": 0}
 def demo_settings(given: Mapping[str, Any], run: Path) -> Settings:
     """The demo's settings, with those that the user has `given`."""
     task = task_named(given.get("task", DEFAULT_TASK.name))
-    sites = {}
+    # Other classes have other labels, which must not be taken for those of an earlier demo in this folder.
+    sites, folder = {}, run / "simulated" / "-".join([task.name, *given.get("classes", ())])[:200]
     for hospital in HOSPITALS:
         *train, last = subject_names(hospital, task)
         sites[hospital] = {
-            "path": (run / "simulated" / task.name / hospital).resolve(),
+            "path": (folder / hospital).resolve(),
             "train": train,
             "validate": [last],
         }

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from fedpipeline.runs.defaults import as_fixed_classes, checked
 from fedpipeline.runs.settings import Settings, has_room_for
 from fedpipeline.runs.settings_file import read_file, with_inherited
 from fedpipeline.tasks import CUSTOM, DEFAULT_TASK, TASKS
+from fedpipeline.tasks.sequences import kind_of
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,16 @@ class FederationSpec:
 
     def inspected(self, *, everything: bool = False, threads: int | None = None) -> tuple[Self, Inspection]:
         """Read and check the cases and, if they have no problem, plan the settings that follow from them."""
-        inspection = inspect(self.cohorts, self.settings.model_task(), everything=everything, threads=threads)
+        # Trained weights know every class already, so fine-tuning may teach only some.
+        all_classes = not self.settings.start_from
+        inspect_as = partial(inspect, self.cohorts, everything=everything, all_classes=all_classes, threads=threads)
+        inspection = inspect_as(self.settings.model_task())
         if inspection.check.problems or not self.settings.unplanned:
             return self, inspection
         settings = self.settings.with_plan(plan(inspection.summaries, self.settings.model_task()))
         task = settings.model_task()
         if not all(subject.is_conformed_for(task) for subject in inspection.subjects):
-            inspection = inspect(self.cohorts, task, everything=everything, threads=threads)
+            inspection = inspect_as(task)
         inspection.check.notes.extend(plan_notes(settings))
         return replace(self, settings=settings), inspection
 
@@ -68,8 +73,11 @@ def given_settings(file: Path | None, arguments: Mapping[str, Any]) -> dict[str,
     if file or "task" in content:
         return content
     classes = as_fixed_classes(content.get("classes", DEFAULT_TASK.classes), DEFAULT_TASK)
-    fits = has_room_for(DEFAULT_TASK, content.get("channels", DEFAULT_TASK.channels), classes)
-    return content if fits else content | {"task": CUSTOM.name}
+    channels = content.get("channels", DEFAULT_TASK.channels)
+    same_sequences = [*map(kind_of, channels)] == [*map(kind_of, DEFAULT_TASK.channels)]
+    return (
+        content if same_sequences and has_room_for(DEFAULT_TASK, channels, classes) else content | {"task": CUSTOM.name}
+    )
 
 
 def plan_notes(settings: Settings) -> list[str]:
@@ -79,7 +87,7 @@ def plan_notes(settings: Settings) -> list[str]:
         notes.append(
             f"The plan: voxels of {' × '.join(f'{mm:g}' for mm in settings.voxel_size)} mm, "
             f"{'any skull removed' if settings.remove_skull else 'no skull removed'}, "
-            f"{' and '.join(settings.planes or ())} patches of {settings.patch} pixels, and {settings.rounds} rounds."
+            f"patches of {settings.patch} pixels ({', '.join(settings.planes or ())}), and {settings.rounds} rounds."
         )
     if settings.one_sided:
         notes.append(f"No scan is mirrored, since these keep to one side: {', '.join(settings.one_sided)}.")

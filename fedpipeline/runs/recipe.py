@@ -9,7 +9,7 @@ from fedpipeline.federation.strategies.matched_averaging import FedMA, MatchedAv
 from fedpipeline.networks import SUMNet
 from fedpipeline.networks.discriminators import Discriminators
 from fedpipeline.runs.settings import ROBUST, Settings
-from fedpipeline.runs.starting_weights import stored_state
+from fedpipeline.runs.starting_weights import stored_bundle, stored_state
 from fedpipeline.training.bundle import Bundle, without_copy
 from fedpipeline.training.hardware import seeded
 from fedpipeline.training.weights import copy_of
@@ -65,6 +65,11 @@ class Recipe:
                 )
             state.models["discriminators"] = copy_of(discriminators.state_dict())
         return state
+
+    def unlearned_at_start(self) -> list[str]:
+        """The classes that the model of `start_from` did not learn. They stay so until some scores say otherwise."""
+        run = self.settings.start_from
+        return list(stored_bundle(run, self.final_name).task.unlearned) if run else []
 
     def own_models(self) -> Mapping[str, Models]:
         """The trained weights that sites bring with them."""

@@ -28,7 +28,7 @@ class RunRecord:
             "task": recipe.task.name,
             "classes": list(recipe.task.classes),
             "rule": recipe.task.rule,
-            "unlearned": [],
+            "unlearned": recipe.unlearned_at_start(),
             "sites": {},
             "rounds": [],
         }

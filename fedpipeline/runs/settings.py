@@ -102,6 +102,10 @@ class SiteSettings(Section):
                         f"`labels` gives one value two meanings: {value} is both {earlier} and {key}. "
                         f"If they are drawn as one, write `{earlier} + {key}: {value}`"
                     )
+        if meanings.get(0, BACKGROUND) != BACKGROUND and BACKGROUND not in meanings.values():
+            raise ValueError(
+                f"`labels` gives {meanings[0]} the background's value, 0. Leave out a class that is not drawn"
+            )
         names = [name for key in self.labels or () for name in members_of(key)]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"`labels` names {twice[0]} twice. A class is drawn by itself or in one group")
@@ -139,6 +143,7 @@ class Settings(Section):
     planes: Annotated[Planes | None, BUNDLES, SITES, INHERITED] = None
     voxel_size: Annotated[VoxelSize | None, BUNDLES, SITES, INHERITED, SOME_TASKS] = None
     remove_skull: Annotated[bool | None, BUNDLES, SITES, INHERITED, SOME_TASKS] = None
+    mirrored: Annotated[bool | None, BUNDLES, SITES, INHERITED, SOME_TASKS] = None
     patch: Annotated[Patch | None, BUNDLES, SITES, INHERITED, SOME_TASKS] = None
     batch_size: Annotated[Annotated[int, Field(ge=2, le=256)] | None, BUNDLES, SITES, INHERITED, SOME_TASKS] = None
     one_sided: Annotated[Words | None, BUNDLES, SITES, INHERITED, SOME_TASKS] = None

@@ -10,11 +10,16 @@ from fedpipeline.training.bundle import Bundle, without_copy
 from fedpipeline.training.weights import copy_of, load_weights
 
 
+def stored_bundle(run: Path | str, name: str) -> Bundle:
+    """A bundle of a run folder or, for "shipped", of the package."""
+    return Bundle(run / "bundles" / name if isinstance(run, Path) else shipped_bundle(name))
+
+
 def stored_state(run: Path | str, bundles: Mapping[str, Bundle], *, may_be_wider: bool) -> State:
     """The weights in a run folder or, for "shipped", in the package. They must fit `bundles`."""
     models, widths = {}, {}
     for name, bundle in bundles.items():
-        stored = Bundle(run / "bundles" / name if isinstance(run, Path) else shipped_bundle(name))
+        stored = stored_bundle(run, name)
         if not (stored.root / "models/model.pt").is_file():
             raise UsageError(f"{run} holds no {name} weights. `start_from` takes a finished {bundle.task.name} run.")
         theirs, ours = ([list(task.channels), list(task.classes)] for task in (stored.task, bundle.task))

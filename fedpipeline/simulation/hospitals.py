@@ -13,6 +13,7 @@ from fedpipeline.errors import UsageError
 from fedpipeline.io.volume import Volume, write_volume
 from fedpipeline.storage import write_text
 from fedpipeline.tasks import TISSUE, Task
+from fedpipeline.tasks.classes import is_lesion
 from fedpipeline.tasks.sequences import T1, kind_of
 
 Images = dict[str, np.ndarray]  # by the ending of their files, the label last
@@ -46,8 +47,12 @@ def subject_names(hospital: str, task: Task) -> list[str]:
 
 
 def require_simulated(task: Task) -> None:
-    """Refuse a task whose classes cannot be simulated."""
-    if not _shows_stroke(task) and (unknown := [name for name in task.classes if name not in (*TISSUES, *VENTRICLES)]):
+    """Refuse a task whose channels or classes cannot be simulated."""
+    stroke, kinds = _shows_stroke(task), {name: kind_of(name) for name in task.channels}
+    sequences = ("dwi", "tmax", "ttp") if stroke else (T1.name,)
+    unknown = [name for name, kind in kinds.items() if not kind or kind.name not in sequences]
+    unknown += [name for name in task.classes if not (is_lesion(name) if stroke else name in (*TISSUES, *VENTRICLES))]
+    if unknown:
         raise UsageError(f"No simulated scan has {', '.join(unknown)}. Give a folder of labelled scans.")
 
 

@@ -54,6 +54,7 @@ STROKE = Task(
     fallback=(("dwi", "adc"), ("lesion",)),
     unknown_scaling="quantitative",
     classes=("penumbra", "core"),
+    smaller_mask_wins=False,  # a core is taken out of the penumbra, even where it has outgrown it
     usual_rule="tmax > 6",
     whole="whole lesion",
     ratios={"mismatch_ratio": (("penumbra", "core"), ("core",))},
@@ -78,9 +79,10 @@ CUSTOM = Task(
     checks=Checks(extent_mm=(4, 512)),
     bundles=("unet",),
     presets={"compact": {"strategy": "fedavg", "local_epochs": 1, "validate_every": 0}},
+    fine_tuning_rounds=80,
     own_settings=("quantitative", "rule"),
     planned=(
-        *("voxel_size", "remove_skull", "planes", "patch", "batch_size", "rounds"),
+        *("voxel_size", "remove_skull", "planes", "mirrored", "patch", "batch_size", "rounds"),
         *("one_sided", "field_of_view", "least_ml"),
     ),
 )

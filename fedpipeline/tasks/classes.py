@@ -121,7 +121,9 @@ def _letters(text: str) -> str:
 
 
 def _words(name: str) -> list[str]:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().split("_")
+    """A name's words in lower case, whether underscores or capitals part them. A leading side needs neither."""
+    parted = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return re.sub(r"^(left|right)(?=[a-z])", r"\1_", parted).split("_")
 
 
 def _without_side(name: str) -> tuple[str, ...]:

@@ -27,7 +27,7 @@ class SequenceKind:
     scaling: Scaling = "weighted"
 
 
-T1 = SequenceKind("t1", "t1w?|mprage", r"t1|mp2? ?rage|spgr|bravo|\btf[el]")
+T1 = SequenceKind("t1", "t1[wn]?|mprage", r"t1|mp2? ?rage|spgr|bravo|\btf[el]")
 # In DICOM it is a T1 whose description also fits `CONTRAST_AGENT`.
 T1_WITH_CONTRAST = SequenceKind("t1c", f"t1w?{GAP}(?:c|ce|gd|gad)")
 CONTRAST_AGENT = r"\+ ?c\b|\b(post|gd|gad\w*|km|ce|contrast|t1w?(c|ce|gd))\b"

@@ -54,6 +54,7 @@ class Task:
         classes: their names, in the order of the model's output channels.
         fixed_classes: where the task has a fixed set, all of it. `classes` may then only leave some out.
         label: the label's file pattern, or one for each class, or None to find it by its name.
+        smaller_mask_wins: where classes have a mask each and overlap. Otherwise the later class wins.
         one_sided: the classes that keep to one side of the head, though their names do not say so.
         rule: a threshold on one channel, such as "tmax > 6", that validation reports beside the model.
         usual_rule: the default for it, where its channel is read.
@@ -76,6 +77,7 @@ class Task:
     Model:
         bundles: in training order. The last gives the mask.
         presets: for each preset, the defaults of a federation's settings.
+        fine_tuning_rounds: the default of `rounds` where a run starts from trained weights.
         adapting_presets: those with which a federation ends by adapting the model to each site.
         own_settings: the settings that apply to this task, of those that do not apply to all.
         planned: the settings that follow from the data, unless they are given.
@@ -94,6 +96,7 @@ class Task:
     classes: Sequence[str] = field(metadata=STORED)
     fixed_classes: Sequence[LabelClass] = ()
     label: str | Mapping[str, str] | None = field(default=None, metadata=STORED)
+    smaller_mask_wins: bool = True
     one_sided: Sequence[str] = field(default=(), metadata=STORED)
     rule: str | None = field(default=None, metadata=STORED)
     usual_rule: str | None = None
@@ -113,6 +116,7 @@ class Task:
 
     bundles: Sequence[str]
     presets: Mapping[str, Mapping[str, Any]]
+    fine_tuning_rounds: int = 10
     adapting_presets: Sequence[str] = ()
     own_settings: Sequence[str] = ()
     planned: Sequence[str] = ()
@@ -145,13 +149,13 @@ class Task:
         return {each.name: [each.value, 255] if len(known) == 1 else [each.value] for each in known}
 
     @cached_property
-    def mirror_channels(self) -> np.ndarray | None:
+    def mirror_channels(self) -> tuple[int, ...] | None:
         """The output channel that each becomes in a left-right mirror image, or None if one has no counterpart."""
         partners = mirror_partners(self.classes)
         if any(name not in partners and (side_of(name) or name in self.one_sided) for name in self.classes):
             return None
         channels = {name: channel for channel, name in enumerate(self.classes, 1)}
-        return np.array([0, *(channels[partners.get(name, name)] for name in self.classes)], np.uint8)
+        return (0, *(channels[partners.get(name, name)] for name in self.classes))
 
     def scaling_of(self, channel: str) -> Scaling:
         """How a channel's values are read. A map with a known unit is brought to it, even if it is `quantitative`."""

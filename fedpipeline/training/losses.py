@@ -29,6 +29,17 @@ def as_drawn(logits: Tensor, groups: Tensor) -> Tensor:
     return (summed + LEAST_PROBABILITY).log().view(probabilities.shape).permute(0, 3, 1, 2)
 
 
+def distillation(logits: Tensor, earlier: Tensor, label: Tensor, groups: Tensor) -> Tensor:
+    """How far `logits` are from the `earlier` probabilities in all that the label leaves open.
+
+    At each pixel it is the KL divergence among the classes that the label's value may stand for.
+    """
+    allowed = groups[:, :, None, None] == label[:, None]
+    wanted = (earlier + LEAST_PROBABILITY) * allowed
+    log_probabilities = logits.float().masked_fill(~allowed, -1e4).log_softmax(1)
+    return F.kl_div(log_probabilities, wanted / wanted.sum(1, keepdim=True), reduction="sum") / label.numel()
+
+
 class ManyClassLoss(nn.Module):
     """Cross-entropy and `dice` times the Dice loss, as a mean over the classes that the batch holds.
 

@@ -54,6 +54,7 @@ def moved_label(site):
         (CUSTOM + "{a: 1, b: 1}}", None, 2, "1 is both a and b. If they are drawn as one, write `a + b: 1`"),
         (CUSTOM + "{a: 1, a + b: 2}}", None, 2, "names a twice"),
         (CUSTOM + "{a + c: 1}}", None, 2, "names 'c', which is none of"),
+        (CUSTOM + "{a: 0, b: 1}}", None, 2, "gives a the background's value"),
         (CUSTOM + "{a: 1, b: other}}", None, 2, "only the background can"),
         (CUSTOM + "{a + b: 1, background: other}}", None, 1, "No training label tells a from b"),
         ("rounds: 3", None, 2, "`sites` is missing"),

@@ -48,6 +48,7 @@ def test_more_labels_get_more_rounds(tmp_path):
         (STRUCTURES, [], [0, 2, 1, 3]),
         (["Hippocampus_L", "Hippocampus_R", "stem"], [], [0, 2, 1, 3]),
         (["LeftAmygdala", "RightAmygdala", "stem"], [], [0, 2, 1, 3]),
+        (["lefttumor", "righttumor", "stem"], [], [0, 2, 1, 3]),
         (["left_amygdala", "right_putamen", "stem"], [], None),
         (["links", "rechts", "stem"], ["links", "rechts"], None),
         (["tumour", "oedema", "stem"], [], [0, 1, 2, 3]),
@@ -56,7 +57,7 @@ def test_more_labels_get_more_rounds(tmp_path):
 def test_names_and_places_decide_what_a_mirror_does(tmp_path, classes, one_sided, mirrored):
     settings, _ = planned(classes, a=make_structure_site(tmp_path, [1, 2, 3]))
     channels = settings.model_task().mirror_channels
-    assert (settings.one_sided, None if channels is None else channels.tolist()) == (one_sided, mirrored)
+    assert (settings.one_sided, channels and list(channels)) == (one_sided, mirrored)
 
 
 def test_a_crop_from_inside_the_brain_keeps_every_voxel(tmp_path):

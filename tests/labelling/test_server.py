@@ -160,7 +160,8 @@ def test_a_custom_model_is_served_with_its_sites_own_labels(custom_file, custom_
     assert min(dice(mask == value, truth == value) for value in (1, 2, 3)) > 0.8
     assert np.unique(voxels_of(site / ".monailabel/studies/labels/original/04.nii.gz")).tolist() == [0, 1, 2]
     [served] = site.glob(".monailabel/run-*/bundles/unet/docs/README.md")
-    assert "on 3 subjects" in served.read_text()
+    subjects = {"09", *(each["name"] for each in find_cohort(site, TISSUE).train)}
+    assert f"on {len(subjects)} subjects" in served.read_text()
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused_at_the_start(stroke_run, tmp_path):

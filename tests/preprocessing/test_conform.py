@@ -131,3 +131,15 @@ def test_cropping_skips_background_and_changes_no_voxel(seed, planes, mirrored):
     whole, pixels = dense(slicing.predict(image, network, batch=3)), sum(seen)
     np.testing.assert_allclose(dense(replace(slicing, cropped=True).predict(image, network, batch=3)), whole, atol=1e-6)
     assert sum(seen) - pixels < pixels / 2
+
+
+@pytest.mark.parametrize("mirror_channels", [(0, 2, 1), None])
+def test_a_mirror_image_never_mixes_left_and_right(mirror_channels):
+    def network(slabs):
+        brain, across = slabs[:, 0] > 0, slabs[:, 1]
+        return np.stack([~brain, brain & (across < 0), brain & (across > 0)], 1).astype(np.float32)
+
+    image = np.random.default_rng(0).uniform(-1, 1, (1, 8, 8, 8)).clip(0)
+    slicing = Slicing(planes=["axial", "sagittal"], sided=True, mirrored=True, mirror_channels=mirror_channels)
+    left, right = dense(slicing.predict(image, network, batch=4))
+    np.testing.assert_array_equal(np.concatenate([left[:4], right[4:]]), image[0] > 0)

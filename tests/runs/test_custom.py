@@ -74,11 +74,13 @@ def test_a_scan_of_another_region_or_without_the_structures_is_not_ok(custom_run
     assert cause in result.problem
 
 
-def test_fine_tuning_keeps_the_grid_and_the_classes(custom_run, tmp_path):
-    site = make_structure_site(tmp_path / "site", [11, 12])
-    tuned = fedpipeline.run_federation(sites={"a": site}, start_from=custom_run.path, rounds=1, out=tmp_path / "run")
+def test_fine_tuning_on_one_class_keeps_the_grid_and_the_other_classes(custom_run, tmp_path):
+    site = make_structure_site(tmp_path / "site", [11, 12], (0, 0, 16))
+    file = write(tmp_path, sites={"a": {"path": str(site), "labels": {"brainstem": 16}}})
+    tuned = fedpipeline.run_federation(file, start_from=custom_run.path, rounds=4, out=tmp_path / "run")
     assert yaml.safe_load((tuned.path / "federation.yaml").read_text())["planes"] == ["coronal"]
-    assert min(tuned.metrics["sites"]["a"]["federated"]["unet"][f"dice_{name}"] for name in STRUCTURES) > 0.85
+    [result] = fedpipeline.segment(save(tmp_path / "a.nii", IMAGE, STRUCTURE_AFFINE), model=tuned.path)
+    assert min(dice(np.asarray(result.image.dataobj) == value, value == LABEL) for value in (1, 2, 3)) > 0.85
 
 
 @pytest.mark.parametrize("validate", [["03"], []])

@@ -51,9 +51,9 @@ class AdversarialTrainer(SliceTrainer):
     def loss(self, batch: Mapping[str, Tensor]) -> Tensor:
         with autocast(self.state.device):
             logits = self.network.logits(batch["image"])
-        logits = as_drawn(logits.float(), batch["groups"])
+        forgetting, logits = self.forgetting(logits, batch), as_drawn(logits.float(), batch["groups"])
         truth = one_hot(batch["label"], logits.shape[1])
-        loss: Tensor = self.loss_function(logits, truth)
+        loss: Tensor = self.loss_function(logits, truth) + forgetting
         if self.discriminators is None or not logits.requires_grad:
             return loss
         prediction = logits.softmax(1)[:, 1:]
@@ -70,7 +70,7 @@ class AdversarialTrainer(SliceTrainer):
 
     def local_state(self) -> dict[str, Any]:
         state = super().local_state()
-        if self.discriminators:
+        if self.discriminators:  # stored checkpoints hold their optimiser under "judges"
             state.update(
                 discriminators=self.discriminators.state_dict(), judges=self.discriminator_optimizer.state_dict()
             )

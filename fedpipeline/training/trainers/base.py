@@ -1,6 +1,7 @@
 """What every method's Ignite trainer shares: seeding, the schedule, precision and resumable state."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from monai.engines import SupervisedTrainer
 from torch import Tensor, nn
 
 from fedpipeline.machine import keep_freed_memory
+from fedpipeline.training.hardware import autocast
 from fedpipeline.training.loading import SliceLoader
+from fedpipeline.training.losses import distillation
 
 WARM_UP = 0.03  # share of the schedule
 LEAST_RATE = 0.005  # share of the peak rate that is left at the schedule's end and after it
@@ -63,13 +66,27 @@ class SliceTrainer(SupervisedTrainer):
         self.frozen: Sequence[str] = ()
         self.companions: dict[str, nn.Module] = {}  # networks that are averaged too, but are no part of the model
         self.proximal, self.anchors = 0.0, dict[str, Tensor]()
+        self.fine_tunes = False
+        self.teacher: nn.Module | None = None
         self.generator = torch.Generator()
         self.add_event_handler(Events.STARTED, self._set_anchors)
+        self.add_event_handler(Events.STARTED, self._set_teacher)
         self.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
         Average(lambda output: output["loss"]).attach(self, "loss")
 
     def loss(self, batch: Mapping[str, Tensor]) -> Tensor:
         raise NotImplementedError
+
+    def forgetting(self, logits: Tensor, batch: Mapping[str, Tensor]) -> Tensor | float:
+        """A loss that keeps what the weights knew, at the start of this call, of classes that are not drawn here.
+
+        In a federation other sites teach those. In fine-tuning there may be none, and they would fade away.
+        """
+        if self.teacher is None:
+            return 0.0
+        with torch.no_grad(), autocast(self.state.device):
+            earlier = self.teacher(batch["image"])
+        return distillation(logits, earlier, batch["label"], batch["groups"])
 
     @property
     def progress(self) -> float:
@@ -77,6 +94,8 @@ class SliceTrainer(SupervisedTrainer):
         return float(self.state.iteration / (self.epochs * self.state.epoch_length))
 
     def scale_rates(self, factor: float) -> None:
+        """Multiply the learning rates. A factor under 1 is taken to fine-tune weights that are trained already."""
+        self.fine_tunes = factor < 1
         self.peak_rates = [rate * factor for rate in self.peak_rates]
         for group, rate in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
             group["lr"] = rate
@@ -115,6 +134,10 @@ class SliceTrainer(SupervisedTrainer):
 
     def _set_anchors(self) -> None:
         self.anchors = {name: p.detach().clone() for name, p in self.trainable.items()} if self.proximal else {}
+
+    def _set_teacher(self) -> None:
+        partly_drawn = any(len(set(each.groups)) < len(each.groups) for each in self.data_loader.subjects)
+        self.teacher = deepcopy(self.network).eval() if self.fine_tunes and partly_drawn else None
 
     def _pull_to_anchors(self) -> None:
         """FedProx: add the gradient of `proximal` / 2 times the squared distance from the round's first weights."""

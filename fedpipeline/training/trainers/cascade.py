@@ -31,4 +31,4 @@ class CascadeTrainer(SliceTrainer):
             else:
                 outputs = self.network.cascade(batch["image"], masks)
         loss: Tensor = self.loss_function([as_drawn(each, batch["groups"]) for each in outputs], batch["label"])
-        return loss
+        return loss + self.forgetting(outputs[-1], batch)

@@ -19,4 +19,4 @@ class LogitsTrainer(SliceTrainer):
         with autocast(self.state.device):
             logits = self.network.logits(batch["image"])
         loss: Tensor = self.loss_function(as_drawn(logits, batch["groups"]), batch["label"])
-        return loss
+        return loss + self.forgetting(logits, batch)

@@ -66,7 +66,7 @@ class RandSliced(Randomizable, Transform):
         mirror_channels = (self.task or subject.files.task).mirror_channels
         # Unless the network is told the side, a sagittal slice looks the same in the mirror.
         if mirror_channels is not None and (plane != "sagittal" or self.slicing.sided) and self.R.random() < 0.5:
-            return self._mirrored(item, plane, mirror_channels)
+            return self._mirrored(item, plane, np.array(mirror_channels, np.uint8))
         return item
 
     def draw(self, subject: Subject, plane: Plane) -> tuple[int, list[int] | None]:
