@@ -6,7 +6,6 @@ python -m benchmarks.inputs DATA OUT
 stripped, 3-D and named by channel.
 """
 
-import json
 import sys
 import tarfile
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ import nibabel as nib
 import numpy as np
 import yaml
 
-from benchmarks.peers import DATA_SETS
+from benchmarks.peers import DATA_SETS, describe_data_set
 from benchmarks.prepared import prepared
 from fedpipeline.datasets.inputs import find_scans
 from fedpipeline.io.volume import Volume, read_volume, write_volume
@@ -107,13 +106,7 @@ def write_nnunet(data: Path, out: Path) -> None:
             save(label, folder / f"labelsTr/s{number}.nii.gz")
             for channel, scan in enumerate(scans):
                 save(scan, folder / f"imagesTr/s{number}_{channel:04}.nii.gz")
-        description = {
-            "channel_names": dict.fromkeys(range(len(scans)), "MR"),
-            "labels": {"background": 0} | (TISSUE.values if task == "tissue" else {"lesion": 1}),
-            "numTraining": len(subjects),
-            "file_ending": ".nii.gz",
-        }
-        (folder / "dataset.json").write_text(json.dumps(description))
+        describe_data_set(folder, channels=len(scans), labels=TISSUE.values if task == "tissue" else {"lesion": 1})
 
 
 if __name__ == "__main__":

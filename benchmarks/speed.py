@@ -59,7 +59,7 @@ class Speed:
                     for way in WAYS
                 }
                 ratios = [f"{peer.seconds / ours['command'].seconds:.1f}" if peer else "" for peer in peers]
-                cells = [_cell(cost) for cost in (*ours.values(), served[case], *peers)]
+                cells = [cell(cost) for cost in (*ours.values(), served[case], *peers)]
                 rows.append([f"{task}, `{preset}`", CASES[case], *cells, *ratios])
         return table(["model", "scan", *WAYS, LABEL, "Atropos", "nnU-Net", "× Atropos", "× nnU-Net"], rows)
 
@@ -69,11 +69,11 @@ class Speed:
         rows = []
         for way in ("command", "bundle"):
             cost = self.ledger.cost(f"segment many, {way}", partial(interfaces.segment, way, site, bundle, masks=MANY))
-            rows.append([f"segment, by {way}", _cell(cost), f"{atropos / cost.seconds:.1f}"])
-        rows.append(["`check`", _cell(self.ledger.cost("check many", partial(measure, COMMAND, "check", site))), ""])
+            rows.append([f"segment, by {way}", cell(cost), f"{atropos / cost.seconds:.1f}"])
+        rows.append(["`check`", cell(self.ledger.cost("check many", partial(measure, COMMAND, "check", site))), ""])
         file = self._file("many", rounds=2, sites={"a": str(site)})
         cost = self.ledger.cost("train many", partial(interfaces.train, "command", file, site, bundle))
-        rows.append(["`run-federation`, two rounds", _cell(cost), ""])
+        rows.append(["`run-federation`, two rounds", cell(cost), ""])
         return table([f"{MANY} cases", "seconds (MiB)", "× Atropos"], rows)
 
     def others(self) -> str:
@@ -96,7 +96,7 @@ class Speed:
             }
             for feature, ways in features.items():
                 costs = {way: self.ledger.cost(f"{feature}, {way}", partial(measure, *ways[way])) for way in ways}
-                rows.append([feature, *(_cell(costs.get(way)) for way in (*WAYS, LABEL))])
+                rows.append([feature, *(cell(costs.get(way)) for way in (*WAYS, LABEL))])
         return table(["feature", *WAYS, LABEL], rows)
 
     def _training_rows(self) -> Iterator[list[str]]:
@@ -109,7 +109,7 @@ class Speed:
                 for way in WAYS[1:]
             ]
             feature = f"train {task}, `{preset}`, {STEPS[preset]} step{'s' * (STEPS[preset] > 1)}"
-            yield [feature, *map(_cell, [*costs, self._served(task, preset)["train"]])]
+            yield [feature, *map(cell, [*costs, self._served(task, preset)["train"]])]
 
     def _served(self, task: str, preset: str) -> dict[str, Cost]:
         """One server answers all of a model's requests. It starts only if one of them is still to be measured."""
@@ -167,5 +167,5 @@ class Speed:
         return self.out / "inputs" / kind / name
 
 
-def _cell(cost: Cost | None) -> str:
+def cell(cost: Cost | None) -> str:
     return f"{cost.seconds:.{2 if cost.seconds < 10 else 1}f} ({cost.peak_mib:,.0f})" if cost else ""

@@ -1,7 +1,9 @@
 """The programs that fedpipeline is measured against, each in an environment of its own."""
 
+import json
 import subprocess
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +16,18 @@ PACKAGES = {
     "nnunet": ["torch==2.13.0", "nnunetv2==2.8.1"],
     "yardstick": ["torch==2.13.0", "nibabel"],
 }
-DATA_SETS = {"tissue": 1, "stroke": 2}  # nnU-Net's numbers for them
+DATA_SETS = {"tissue": 1, "stroke": 2, "all": 3, "hippocampus": 4}  # nnU-Net's numbers for them
+
+
+def describe_data_set(folder: Path, *, channels: int, labels: Mapping[str, int]) -> None:
+    """Write the `dataset.json` of an nnU-Net data set whose images and labels are in place."""
+    description = {
+        "channel_names": dict.fromkeys(range(channels), "MR"),
+        "labels": {"background": 0, **labels},
+        "numTraining": len(list((folder / "labelsTr").iterdir())),
+        "file_ending": ".nii.gz",
+    }
+    (folder / "dataset.json").write_text(json.dumps(description))
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def _walk(folder: Path, *, deep: bool = True) -> Iterator[Path]:
     visited = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         visited.add(os.path.realpath(parent))
-        skipped = ("__MACOSX", *["sourcedata"] * ("dataset_description.json" in files))
+        skipped = ("__MACOSX", "sourcedata") if "dataset_description.json" in files else ("__MACOSX",)
         folders[:] = sorted(
             name
             for name in folders

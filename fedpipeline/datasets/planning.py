@@ -21,6 +21,7 @@ STEPS_OF_A_ROUND = 10  # at each site, as in the bundle
 STEPS_RANGE = (600, 10_000)  # of all sites together; the most take under a quarter of an hour on two slow cores
 PASSES = 100  # over the training voxels, if the range allows
 LEAST_ROUNDS = 20
+MOST_SHARING = 10  # sites that share those steps; averaging more of them does not make up for fewer rounds
 STEADY = 3.0  # a structure's volume differs by less than this factor between subjects, and a lesion's by more
 SHRUNKEN = 0.25  # of a structure's least volume in training: less than any atrophy leaves
 
@@ -85,6 +86,6 @@ def _grid_and_schedule(sites: Sequence[SiteSummary], task: Task) -> dict[str, An
         "mirrored": bool(shape.prod() <= SMALL_VOXELS),
         "patch": patch,
         "batch_size": min(BATCH_PIXELS // patch**2, 16),
-        "rounds": max(math.ceil(steps / (STEPS_OF_A_ROUND * len(sites))), LEAST_ROUNDS),
+        "rounds": max(math.ceil(steps / (STEPS_OF_A_ROUND * min(len(sites), MOST_SHARING))), LEAST_ROUNDS),
         "field_of_view": [extents[:, 0].min(0).tolist(), extents[:, 2].max(0).tolist()],
     }

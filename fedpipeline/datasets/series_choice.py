@@ -116,8 +116,8 @@ def _has_contrast(series: Series) -> bool:
 
 def _text(series: Series) -> str:
     kinds = [kind for kind in series.kinds if kind in ("ADC", "LOCALIZER", "DIFFUSION", "PHASE")]
-    words = " ".join([series.description, *kinds, *["phase"] * ("P" in series.kinds)])
-    return re.sub(r"[^a-z0-9+]+", " ", words.lower())
+    words = " ".join([series.description, *kinds, "phase" if "P" in series.kinds else ""])
+    return re.sub(r"[^a-z0-9+]+", " ", words.lower()).strip()
 
 
 def _sequence_name(channel: str) -> str:

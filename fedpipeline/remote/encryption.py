@@ -80,7 +80,7 @@ class EncryptedAverage(FedAvg):
             return "its weights have the wrong names or shapes"
         for name, like in self.like.items():
             whole, rest = divmod(sum(tensor.numel() for tensor in like.values()), SLOTS)
-            due = {f"{PART}{n}": size for n, size in enumerate([SLOTS] * whole + [rest] * bool(rest))}
+            due = {f"{PART}{n}": size for n, size in enumerate([SLOTS] * whole + ([rest] if rest else []))}
             try:
                 if {key: part.size() for key, part in _as_vectors(reply.models[name], self.keys).items()} != due:
                     return "its weights have the wrong names or shapes"

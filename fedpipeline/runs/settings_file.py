@@ -101,5 +101,5 @@ def with_inherited(content: dict[str, Any]) -> dict[str, Any]:
 
 def stored_settings(model: Path) -> dict[str, Any]:
     """The federation file of a run, or of the run that an adapted model lies in. A bare folder of bundles has none."""
-    runs = [model, *[model.parent.parent] * (model.parent.name == ADAPTED)]
+    runs = [model, model.parent.parent] if model.parent.name == ADAPTED else [model]
     return next((read_file(file) for run in runs if (file := run / "federation.yaml").is_file()), {})

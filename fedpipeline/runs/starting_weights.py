@@ -27,6 +27,11 @@ def stored_state(run: Path | str, bundles: Mapping[str, Bundle], *, may_be_wider
             raise InputError(
                 f"{run} reads {theirs[0]} and labels {theirs[1]}, but this federation has {ours[0]} and {ours[1]}."
             )
+        if differing := [each for each in ours[0] if stored.task.scaling_of(each) != bundle.task.scaling_of(each)]:
+            raise InputError(
+                f"{run} scales {', '.join(differing)} otherwise than this federation. "
+                f"Give `quantitative: {list(stored.task.quantitative)}`."
+            )
         sizes = stored.config("train")["sizes"]
         if may_be_wider and sizes != bundle.config("train")["sizes"]:
             widths[name] = sizes["widths"]

@@ -11,6 +11,7 @@ import monai.bundle
 import pytest
 
 import fedpipeline
+from fedpipeline.errors import InputError
 from tests.phantoms import make_site, make_stroke_site, voxels_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:(parsing config_file|executing the bundle config)")
@@ -78,6 +79,14 @@ def test_a_stored_run_segments_fine_tunes_and_resumes(written, task, tmp_path):
         each["seconds"] for each in before["rounds"][:2]
     ]
     assert score(resumed.metrics, task) > score(before, task) - 0.05
+
+
+def test_weights_are_not_fine_tuned_on_another_scale_than_they_know(written, tmp_path):
+    (file := tmp_path / "tune.yaml").write_text("quantitative: []\n")
+    with pytest.raises(InputError, match=r"Give `quantitative: \['T2w'\]`"):
+        fedpipeline.run_federation(
+            file, sites={"a": written / "stroke"}, start_from=written / "stroke-run", out=tmp_path / "run"
+        )
 
 
 @pytest.mark.parametrize("task", FILES)
