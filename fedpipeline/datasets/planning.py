@@ -13,9 +13,9 @@ from fedpipeline.tasks.classes import is_lesion, side_of
 
 MOST_VOXELS_A_SIDE = 224  # finer voxels would put a whole brain beyond a CPU
 THICK = 2.0  # slices that are this many times as thick as their pixels are wide are seen in their own plane only
-SMALL_VOXELS = 500_000  # a smaller scan is cheap enough to be seen in all three planes, and in the mirror too
+SMALL_VOXELS = 500_000  # a smaller scan is cheap enough to be seen in all three planes
 LEAST_BRAIN_MM = 70  # a scan with a shorter side shows a part of a brain, in which no skull can be found
-PATCH_RANGE, PATCH_STEP = (24, 64), 8  # pixels
+PATCH_RANGE, PATCH_STEP = (24, 48), 8  # pixels
 BATCH_PIXELS = 8 * 64 * 64
 STEPS_OF_A_ROUND = 10  # at each site, as in the bundle
 STEPS_RANGE = (600, 10_000)  # of all sites together; the most take under a quarter of an hour on two slow cores
@@ -83,7 +83,6 @@ def _grid_and_schedule(sites: Sequence[SiteSummary], task: Task) -> dict[str, An
         "voxel_size": voxel_size.tolist(),
         "remove_skull": remove_skull,
         "planes": planes,
-        "mirrored": bool(shape.prod() <= SMALL_VOXELS),
         "patch": patch,
         "batch_size": min(BATCH_PIXELS // patch**2, 16),
         "rounds": max(math.ceil(steps / (STEPS_OF_A_ROUND * min(len(sites), MOST_SHARING))), LEAST_ROUNDS),

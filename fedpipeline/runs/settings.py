@@ -143,7 +143,6 @@ class Settings(Section):
     planes: Annotated[Planes | None, BUNDLES, SITES, INHERITED] = None
     voxel_size: Annotated[VoxelSize | None, BUNDLES, SITES, INHERITED, SOME_TASKS] = None
     remove_skull: Annotated[bool | None, BUNDLES, SITES, INHERITED, SOME_TASKS] = None
-    mirrored: Annotated[bool | None, BUNDLES, SITES, INHERITED, SOME_TASKS] = None
     patch: Annotated[Patch | None, BUNDLES, SITES, INHERITED, SOME_TASKS] = None
     batch_size: Annotated[Annotated[int, Field(ge=2, le=256)] | None, BUNDLES, SITES, INHERITED, SOME_TASKS] = None
     one_sided: Annotated[Words | None, BUNDLES, SITES, INHERITED, SOME_TASKS] = None

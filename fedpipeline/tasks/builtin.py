@@ -82,7 +82,7 @@ CUSTOM = Task(
     fine_tuning_rounds=80,
     own_settings=("quantitative", "rule"),
     planned=(
-        *("voxel_size", "remove_skull", "planes", "mirrored", "patch", "batch_size", "rounds"),
+        *("voxel_size", "remove_skull", "planes", "patch", "batch_size", "rounds"),
         *("one_sided", "field_of_view", "least_ml"),
     ),
 )
