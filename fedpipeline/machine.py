@@ -20,11 +20,6 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def has_bfloat16() -> bool:
-    """Whether Linux says that this CPU computes in bfloat16. Asking torch would make `check` wait for its import."""
-    return (flags := Path("/proc/cpuinfo")).is_file() and "avx512_bf16" in flags.read_text()
-
-
 def keep_freed_memory() -> None:
     """Have glibc reuse freed arrays. It hands them back otherwise, and each step pays for fresh pages."""
     if platform.libc_ver()[0] == "glibc":

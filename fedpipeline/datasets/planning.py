@@ -18,9 +18,8 @@ LEAST_BRAIN_MM = 70  # a scan with a shorter side shows a part of a brain, in wh
 PATCH_RANGE, PATCH_STEP = (24, 48), 8  # pixels
 BATCH_PIXELS = 8 * 64 * 64
 STEPS_OF_A_ROUND = 10  # at each site, as in the bundle
-# Steps of all sites together. The most take under a quarter of an hour on two cores, without and with bfloat16.
-LEAST_STEPS, MOST_STEPS, MOST_FAST_STEPS = 600, 10_000, 15_000
-PASSES = 100  # over the training voxels, within those limits
+STEPS_RANGE = (600, 10_000)  # of all sites together; the most take under a quarter of an hour on two slow cores
+PASSES = 100  # over the training voxels, if the range allows
 LEAST_ROUNDS = 20
 MOST_SHARING = 10  # sites that share those steps; averaging more of them does not make up for fewer rounds
 STEADY = 3.0  # a structure's volume differs by less than this factor between subjects, and a lesion's by more
@@ -79,8 +78,7 @@ def _grid_and_schedule(sites: Sequence[SiteSummary], task: Task) -> dict[str, An
         planes = list(AXIS) if shape.prod() <= SMALL_VOXELS else ["coronal"]
     shortest = min(np.delete(shape, AXIS[plane]).min() for plane in planes)
     patch = int(np.clip(PATCH_STEP * round(shortest / PATCH_STEP), *PATCH_RANGE))
-    most_steps = MOST_FAST_STEPS if all(grid.fast_cpu for grid in grids) else MOST_STEPS
-    steps = np.clip(PASSES * sum(subjects) * shape.prod() / BATCH_PIXELS, LEAST_STEPS, most_steps)
+    steps = np.clip(PASSES * sum(subjects) * shape.prod() / BATCH_PIXELS, *STEPS_RANGE)
     return {
         "voxel_size": voxel_size.tolist(),
         "remove_skull": remove_skull,

@@ -8,7 +8,6 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fedpipeline.datasets.label_checks import DrawnClass
 from fedpipeline.datasets.subjects import Subject
-from fedpipeline.machine import has_bfloat16
 from fedpipeline.tasks import Task
 from fedpipeline.tasks.labellings import members_of
 
@@ -38,16 +37,12 @@ class ClassSummary(Summary):
 
 
 class GridSummary(Summary):
-    """The median voxel size, and the least, median and greatest extent of the brains and of the whole scans.
-
-    `fast_cpu` says whether the site trains in bfloat16, and so can take more steps in the same time.
-    """
+    """The median voxel size, and the least, median and greatest extent of the brains and of the whole scans."""
 
     voxel_size: Sides
     brain_extents: tuple[Sides, Sides, Sides]
     scan_extents: tuple[Sides, Sides, Sides]
     labels_outside_brain: bool
-    fast_cpu: bool
 
 
 class SiteSummary(Summary):
@@ -120,6 +115,5 @@ def _of_grids(subjects: Sequence[Subject]) -> GridSummary:
             "brain_extents": spread([each.extent for each in geometries]),
             "scan_extents": spread([each.scan_extent for each in geometries]),
             "labels_outside_brain": any(np.mean(shares) > MOST_OUTSIDE_BRAIN for shares in lost.values()),
-            "fast_cpu": has_bfloat16(),
         }
     )
