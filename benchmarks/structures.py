@@ -93,17 +93,16 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--speed", action="store_true", help="also time segmenting, beside nnU-Net, which it installs")
-    parser.add_argument("--page", type=Path, help="also write the table into this page, such as docs/results.md")
+    parser.add_argument("--page", type=Path, help="also write the first table into this page, such as docs/results.md")
     given = parser.parse_args()
     data, out = given.data.resolve(), given.out.resolve()
     tables = {"structures": table(HEADER, [row(name, data, out) for name in given.runs])}
     if given.speed:
         rows = [speed_row(name, out) for name in given.runs if name in DATA_SETS]
         tables["structures, speed"] = table(["model", *interfaces.WAYS, LABEL, "nnU-Net", "× nnU-Net"], rows)
-    for name, text in tables.items():
-        print(text)
-        if given.page:
-            publish(given.page, name, text)
+    print(*tables.values(), sep="\n")
+    if given.page:
+        publish(given.page, "structures", tables["structures"])
 
 
 if __name__ == "__main__":
