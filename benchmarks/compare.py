@@ -21,7 +21,7 @@ from benchmarks.speed import Speed
 from benchmarks.training import Training
 
 PAGE = Path(__file__).parent.parent / "docs/results.md"
-TABLES = ("long", "short", "segmenting", "many", "others")
+TABLES = ("shipped", "long", "short", "segmenting", "many", "others")
 
 
 def main() -> None:
@@ -39,7 +39,8 @@ def main() -> None:
     ledger = Ledger(out / "measured")
     training, speed = Training(shared, out, ledger), Speed(out, ledger)
     short = partial(training.short, given.seeds)
-    makers: list[Callable[[], str]] = [training.long, short, speed.segmenting, speed.many, speed.others]
+    makers: list[Callable[[], str]] = [speed.shipped, training.long, short]
+    makers += [speed.segmenting, speed.many, speed.others]
     for name, make in zip(TABLES, makers, strict=True):
         if name in given.tables:
             print(table := make(), flush=True)

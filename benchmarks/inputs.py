@@ -21,7 +21,6 @@ from benchmarks.peers import DATA_SETS, describe_data_set
 from benchmarks.prepared import prepared
 from fedpipeline.datasets.inputs import find_scans
 from fedpipeline.io.volume import Volume, read_volume, write_volume
-from fedpipeline.preprocessing.brain_extraction import find_brain
 from fedpipeline.preprocessing.resampling import resample
 from fedpipeline.tasks import TISSUE
 
@@ -54,17 +53,19 @@ def write_cases(data: Path, out: Path) -> None:
     with TemporaryDirectory() as scratch, tarfile.open(data / "odd/dicom_t1_studyforrest.tar.xz") as archive:
         archive.extractall(scratch, filter="data")
         [series] = find_scans([Path(scratch)], TISSUE)[0].scans(TISSUE)
-        head = at_spacing(read_volume(series), [0.5] * 3)
+        head = read_volume(series)
     thick = pair(data, "1002")[0]
     scans = {
         "ibsr": pair(data, "IBSR_11")[0],
         "oasis": pair(data, "1001")[0],
         "thick": at_spacing(thick, [5 if code in "SI" else 1 for code in nib.aff2axcodes(thick.affine)]),
-        "head": head,
+        "head-1mm": at_spacing(head, [1] * 3),
+        "head": at_spacing(head, [0.5] * 3),
     }
     for name, scan in scans.items():
         save(scan, out / "cases" / name / "t1.nii.gz")
-        save(replace(scan, voxels=scan.voxels * find_brain(scan, TISSUE).mask), out / "peers" / name / "a_0000.nii.gz")
+        if not name.startswith("head"):
+            save(scan, out / "peers" / name / "a_0000.nii.gz")
     for channel, (name, scan) in enumerate(list(stroke_case(data, 4).items())[:2]):
         save(scan, out / f"cases/stroke/{name}.nii.gz")
         save(scan, out / f"peers/stroke/a_{channel:04}.nii.gz")

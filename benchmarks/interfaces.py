@@ -30,7 +30,10 @@ def in_bundle(bundle: Path, config: str, *options: object) -> list[object]:
 
 
 def segment(way: str, scans: Path, bundle: Path, *, masks: int = 1) -> Cost:
-    """A barely trained model's mask fails its quality check, so the masks are counted and the status is not."""
+    """A barely trained model's mask fails its quality check, so the masks are counted and the status is not.
+
+    A model of structures writes two for each scan.
+    """
     with TemporaryDirectory() as out:
         command = {
             "command": [COMMAND, "segment", scans, "--model", bundle, "--out", out],
@@ -38,7 +41,7 @@ def segment(way: str, scans: Path, bundle: Path, *, masks: int = 1) -> Cost:
             "bundle": in_bundle(bundle, "inference", "--dataset_dir", scans, "--output_dir", out),
         }[way]
         cost = measure(*command, statuses=(0, 1))
-        if (written := len(list(Path(out).glob("*_dseg.nii.gz")))) != masks:
+        if (written := len(list(Path(out).glob("*_dseg.nii.gz")))) not in (masks, 2 * masks):
             raise RuntimeError(f"{command} wrote {written} masks of {masks}.")
     return cost
 

@@ -22,18 +22,21 @@ CASES = {
     "ibsr": "IBSR 11",
     "oasis": "OASIS 1001",
     "thick": "OASIS 1002 in 5 mm slices",
+    "head-1mm": "a 1 mm head",
     "head": "a 0.5 mm head",
     "stroke": "ISLES 2022 case 4",
 }
 MODELS = {
-    ("tissue", "compact"): ("ibsr", "oasis", "thick", "head"),
+    ("tissue", "compact"): ("ibsr", "oasis", "thick"),
     ("tissue", "paper"): ("ibsr",),
     ("stroke", "compact"): ("stroke",),
     ("stroke", "paper"): ("stroke",),
 }
+SHIPPED = ("ibsr", "oasis", "thick", "head-1mm", "head")
 STEPS = {"compact": 40, "paper": 1}
 STROKE = {"channels": ["dwi", "adc"], "classes": ["lesion"]}
 PEER_REPEATS = {"ibsr": 2}  # the first case also warms a peer's files
+REPEATS = {"command": 5, "Python": 3, "bundle": 1}
 MANY = 100
 LABEL = "MONAI Label"
 
@@ -43,17 +46,37 @@ class Speed:
     out: Path
     ledger: Ledger
 
+    def shipped(self) -> str:
+        """The shipped model with all its outputs. Atropos cannot remove a skull, so heads are set beside IBSR 11."""
+        cases, bundle = {case: self._input("cases", case) for case in SHIPPED}, shipped_bundle("refiner")
+        rows = {}
+        for case, scan in cases.items():
+            runs = {way: partial(interfaces.segment, way, scan, bundle) for way in WAYS}
+            rows[case] = [self.ledger.cost(f"shipped {case}, {way}", runs[way], repeats=REPEATS[way]) for way in WAYS]
+        with interfaces.labelling(cases, bundle) as server:
+            for case, row in rows.items():
+                row.append(self.ledger.cost(f"shipped {case}, {LABEL}", partial(server.infer, case), repeats=3))
+        lines = []
+        for case, row in rows.items():
+            peer = None if case.startswith("head") else self._atropos(case)
+            ratio = f"{peer.seconds / row[0].seconds:.1f}" if peer else ""
+            lines.append([CASES[case], *map(cell, [*row, peer]), ratio])
+        many = partial(interfaces.segment, "command", self._input("sites", "many"), bundle, masks=MANY)
+        cost = self.ledger.cost("shipped many", many)
+        lines.append([f"{MANY} cases", cell(cost), "", "", "", "", f"{self._atropos_on_many() / cost.seconds:.1f}"])
+        return table(["scan", *WAYS, LABEL, "Atropos", "× Atropos"], lines)
+
     def segmenting(self) -> str:
         rows = []
         for (task, preset), cases in MODELS.items():
             served = self._served(task, preset)
             for case in cases:
                 peers = self._peers(case, task)
-                repeats = 3 if preset == "compact" and case != "head" else 1
+                repeats = 3 if preset == "compact" else 1
                 ours = {
                     way: self.ledger.cost(
                         f"segment {case}, {preset}, {way}",
-                        partial(interfaces.segment, way, self._input("cases", case), self._bundle(task, preset)),
+                        partial(interfaces.segment, way, self._input("cases", case), self._trained(task, preset)),
                         repeats=repeats if way != "bundle" else 1,
                     )
                     for way in WAYS
@@ -64,8 +87,8 @@ class Speed:
         return table(["model", "scan", *WAYS, LABEL, "Atropos", "nnU-Net", "× Atropos", "× nnU-Net"], rows)
 
     def many(self) -> str:
-        site, bundle = self._input("sites", "many"), shipped_bundle("refiner")
-        atropos = MANY * mean(float(self._atropos(case).printed) for case in ("ibsr", "oasis"))
+        site, bundle = self._input("sites", "many"), self._trained("tissue", "compact")
+        atropos = self._atropos_on_many()
         rows = []
         for way in ("command", "bundle"):
             cost = self.ledger.cost(f"segment many, {way}", partial(interfaces.segment, way, site, bundle, masks=MANY))
@@ -78,10 +101,19 @@ class Speed:
 
     def others(self) -> str:
         rows = [*self._training_rows()]
-        site, bundle = self._input("sites", "tissue"), shipped_bundle("refiner")
+        site, bundle = self._input("sites", "tissue"), self._trained("tissue", "compact")
         scan, label = site / "a_T1w.nii.gz", site / "a_seg.nii.gz"
         with TemporaryDirectory() as scratch:
-            measure(COMMAND, "segment", scan, "--out", mask := Path(scratch, "mask.nii.gz"))
+            measure(
+                COMMAND,
+                "segment",
+                scan,
+                "--model",
+                bundle,
+                "--out",
+                mask := Path(scratch, "mask.nii.gz"),
+                statuses=(0, 1),
+            )
             for part in (scan, label):  # of two subjects, the bundle validates on one
                 Path(scratch, "site").mkdir(exist_ok=True)
                 Path(scratch, "site", part.name).symlink_to(part)
@@ -119,7 +151,7 @@ class Speed:
             @cache
             def server() -> interfaces.Label:
                 site = cases | {"labelled": self._input("sites", task)}
-                return stack.enter_context(interfaces.labelling(site, self._bundle(task, preset)))
+                return stack.enter_context(interfaces.labelling(site, self._trained(task, preset)))
 
             requests: dict[str, Callable[[], Cost]] = {case: lambda c=case: server().infer(c) for case in cases}  # type: ignore[misc]
             requests["train"] = lambda: server().train()
@@ -127,7 +159,7 @@ class Speed:
                 name: self.ledger.cost(
                     f"{LABEL}, {task}, {preset}, {name}",
                     request,
-                    repeats=3 if preset == "compact" and name not in ("head", "train") else 1,
+                    repeats=3 if preset == "compact" and name != "train" else 1,
                 )
                 for name, request in requests.items()
             }
@@ -141,8 +173,8 @@ class Speed:
         atropos = partial(Peers(self.out).atropos, self._input("peers", case))
         return self.ledger.cost(f"Atropos, {case}", atropos, repeats=PEER_REPEATS.get(case, 1))
 
-    def _bundle(self, task: str, preset: str) -> Path:
-        return shipped_bundle("refiner") if (task, preset) == ("tissue", "compact") else self._trained(task, preset)
+    def _atropos_on_many(self) -> float:
+        return MANY * mean(float(self._atropos(case).printed) for case in ("ibsr", "oasis"))
 
     def _trained(self, task: str, preset: str) -> Path:
         self._first_run(task, preset)

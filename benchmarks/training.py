@@ -20,7 +20,7 @@ from fedpipeline.tasks import TISSUE
 
 ARMS = ("federated", "pooled")
 SHORT_ROUNDS = 35
-LONG_ROUNDS = 260  # the shipped weights
+LONG_ROUNDS = 260
 TISSUES = tuple(map(TISSUE.title, TISSUE.classes))
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fedpipeline.runs.checking import check
     from fedpipeline.runs.runner import run_federation
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["check", "evaluate", "join", "provision", "run_federation", "segment", "serve"]
 
 # ONNX Runtime reports to its maker unless this is set before it is imported.

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from fedpipeline.machine import shipped_bundle
 from fedpipeline.migration import stored_task
-from fedpipeline.tasks import Task
+from fedpipeline.tasks import DEFAULT_TASK, Task
 from fedpipeline.tasks.builtin import stored_fields
 
 
@@ -20,9 +20,11 @@ class BundleConfig:
     overrides: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def shipped(cls, name: str, preset: str) -> Self:
+    def shipped(cls, name: str, preset: str, task: str = DEFAULT_TASK.name) -> Self:
+        """A bundle of the package, under the config that is named after the preset or else after the task, if any."""
         root = shipped_bundle(name)
-        return cls(root, {} if preset == "compact" else json.loads((root / f"configs/{preset}.json").read_bytes()))
+        files = [root / f"configs/{each}.json" for each in (preset, task)]
+        return cls(root, next((json.loads(file.read_bytes()) for file in files if file.is_file()), {}))
 
     def having(self, **overrides: Any) -> Self:
         return replace(self, overrides={**self.overrides, **overrides})

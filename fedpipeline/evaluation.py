@@ -10,19 +10,21 @@ from nibabel.filebasedimages import FileBasedImage
 
 from fedpipeline.datasets.cases import Case, case_name
 from fedpipeline.datasets.cohort import site_labelling
-from fedpipeline.datasets.file_names import LABEL, before
+from fedpipeline.datasets.file_names import LABEL, STRUCTURES_MARK, before, structures_beside
 from fedpipeline.datasets.grouping import find_cases
 from fedpipeline.datasets.listing import Listing
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.io.labels import Label, classes_of, read_label
-from fedpipeline.io.volume import files_of
+from fedpipeline.io.labels import Label, LabelFiles, classes_of, read_label
+from fedpipeline.io.volume import Volume, files_of
 from fedpipeline.reporting.metrics import all_scores, mean_scores
 from fedpipeline.runs.federation_spec import FederationSpec
 from fedpipeline.storage import AnyPath
 from fedpipeline.tasks import CUSTOM, TISSUE, Task
-from fedpipeline.tasks.labellings import drawn_in
+from fedpipeline.tasks.builtin import ALL_CSF
+from fedpipeline.tasks.labellings import merged_groups
 from fedpipeline.tasks.sequences import SEQUENCES
 
+CSF_TITLES = {True: ALL_CSF.title, False: TISSUE.title("csf")}
 ClassScores = dict[str, dict[str, float]]
 Masks = Path | FileBasedImage
 
@@ -55,6 +57,9 @@ def evaluate(
     else:
         task = replace(CUSTOM, classes=classes) if classes else _task_of(predicted, theirs)
         true = _masks(theirs, task)
+        if classes and (noted := _noted_task(predicted.values())) and _has_among_its_classes(noted, task):
+            true = {name: replace(case, values=case.values or task.usual_labels) for name, case in true.items()}
+            task = noted
         unpaired = predicted.keys() - true.keys()
         true = {name if name in predicted else _paired_name(name, unpaired): case for name, case in true.items()}
     # A lone mask meets a lone label whatever their names, unless `segment` named it and the truth is a folder.
@@ -128,15 +133,24 @@ def _labels_of_federation(
     """The file's task, and all its sites' labelled cases, each with what its values mean."""
     spec = FederationSpec.read(file, {}, {"classes": classes and list(classes)})
     task, cases = spec.settings.model_task(), {}
-    if (noted := _noted_task(predicted.values())) and list(noted.classes) != list(task.classes):
+    noted, usual = _noted_task(predicted.values()), None
+    if noted and _has_among_its_classes(noted, task):
+        usual = None if task.structure_classes else task.usual_labels
+    elif noted and list(noted.classes) != list(task.classes):
         raise UsageError(f"The masks hold {list(noted.classes)}, but {file} has the classes {list(task.classes)}.")
     for site in spec.settings.sites.values():
         assert site.path
         for case in (case for case in find_cases(site.path, task) if case.labelled):
             if case.name in cases and case.name in predicted:
                 raise UsageError(f"Two sites of {file} have a case {case.name}. Give a file with one of them.")
-            cases[case.name] = replace(case, values=site_labelling(site.path, task, site.labels) or case.values)
-    return task, cases
+            values = site_labelling(site.path, task, site.labels) or case.values or usual
+            cases[case.name] = replace(case, values=values)
+    return noted if noted and noted.structure_classes else task, cases
+
+
+def _has_among_its_classes(noted: Task, task: Task) -> bool:
+    """Whether masks of tissues and structures hold all classes of `task`."""
+    return set(task.classes) <= {each.name for each in (*noted.tissue_classes, *noted.structure_classes)}
 
 
 def _noted_task(cases: Iterable[Case]) -> Task | None:
@@ -149,10 +163,33 @@ def _noted_task(cases: Iterable[Case]) -> Task | None:
 
 def _score(predicted: Case, true: Case, task: Task) -> ClassScores:
     """The scores of each class, or group of classes, that the true label has drawn."""
-    ours, theirs = (Label.read(case.label(task, case.values), task, case.values) for case in (predicted, true))
-    grid = ours.maps[0]
-    prediction, truth = np.array(theirs.groups, np.uint8)[ours.laid_on(grid)], theirs.laid_on(grid)
-    return {
-        task.title(key): all_scores(prediction == channel, truth == channel, grid.spacing.tolist(), grid.voxel_ml)
-        for key, (channel, *_) in drawn_in(theirs.groups, task.classes).items()
-    }
+    ours = Label.read(source := predicted.label(task, predicted.values), task, predicted.values)
+    grid, prediction = ours.maps[0], ours.laid_on(ours.maps[0])
+    finest = task.structures or task
+    theirs = Label.read(true.label(finest, true.values), finest, true.values)
+    truth, groups = theirs.laid_on(grid), theirs.groups
+    if task.structures and (structures := _structures_of(source, grid, task.structures)) is not None:
+        task, prediction = task.structures, structures
+    elif task.structures:
+        groups = merged_groups(groups, finest.tissue_channels)
+        truth = np.array(groups, np.uint8)[list(finest.tissue_channels)][truth]
+    prediction, scores = task.as_drawn(prediction, truth, groups), {}
+    for key, (channel, *_) in task.drawn_in(groups).items():
+        title = CSF_TITLES[theirs.all_csf] if key == "csf" and theirs.all_csf is not None else task.title(key)
+        scores[title] = all_scores(prediction == channel, truth == channel, grid.spacing.tolist(), grid.voxel_ml)
+    if not scores:
+        raise InputError(
+            f"{true.name} is labelled with structures. Give the mask of structures, `*_{STRUCTURES_MARK}_dseg`."
+        )
+    return scores
+
+
+def _structures_of(mask: LabelFiles, tissues: Volume, task: Task) -> np.ndarray | None:
+    """The output channels of the structures that go with a mask of tissues, unless they are gone or it was edited."""
+    source = mask.extra.get(STRUCTURES_MARK) if isinstance(mask, FileBasedImage) else None
+    if isinstance(mask, Path) and structures_beside(mask).is_file():
+        source = structures_beside(mask)
+    if source is None:
+        return None
+    structures = Label.read(source, task, task.usual_labels).laid_on(tissues)
+    return structures if np.array_equal(np.array(task.tissue_channels, np.uint8)[structures], tissues.voxels) else None

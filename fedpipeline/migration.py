@@ -24,6 +24,8 @@ def migrated_settings(content: dict[str, Any]) -> dict[str, Any]:
     if release.startswith(("0.1.", "0.2.", "0.3.")) and content.get("task") == "stroke":
         kept = _kept_up_to_0_3(map(str, content.get("channels") or ()))
         return {"quantitative": kept, "one_sided": [], "sided": False} | content
+    if release.startswith(("0.1.", "0.2.", "0.3.", "0.4.")) and content.get("task", "tissue") == "tissue":
+        return {"all_csf": False} | content  # up to 0.4.0, CSF was the ventricles
     return content
 
 

@@ -125,7 +125,7 @@ def segment(
     probabilities: Annotated[bool, Option("--probabilities", help="Also write each class's probability map.")] = False,
     threads: Threads = None,
 ) -> None:
-    """Label ventricular CSF (1), grey (2) and white matter (3) or, with --model, that model's classes."""
+    """Label CSF (1), grey (2) and white matter (3) and 32 structures on a T1, T2 or FLAIR, or a --model's classes."""
     _import_nibabel_alone()
     results = fedpipeline.segment(
         inputs,

@@ -112,7 +112,7 @@ def show_evaluation(evaluation: "Evaluation") -> None:
 
 def show_check(check: "Check") -> None:
     sites = list(dict.fromkeys(case.site for case in check.cases))
-    task = task_named(check.task, classes=check.classes)
+    task = task_named(check.task, classes=check.classes, all_csf=any(case.all_csf for case in check.cases) or None)
     drawn = list(dict.fromkeys([*check.classes, *(key for case in check.cases for key in case.volumes_ml)]))
     in_columns = drawn if len(drawn) <= MOST_COLUMNS else []
     header = ["case", "use", "voxels", "mm", "axes", "skull", "brain mL", "label values"]

@@ -6,21 +6,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fedpipeline.datasets.file_names import LABEL, SORTING_FOLDERS, names_another_sequence, subject_in
-from fedpipeline.datasets.series_choice import UNFIT
+from fedpipeline.datasets.file_names import LABEL, SORTING_FOLDERS, names_another_sequence, stand_in_named, subject_in
+from fedpipeline.datasets.series_choice import UNFIT, stand_in_described
 from fedpipeline.errors import InputError, each_of
+from fedpipeline.io.dicom_series import Series
 from fedpipeline.io.volume import Source, path_of
 from fedpipeline.tasks import Task
 from fedpipeline.tasks.labellings import Labelling, members_of
+from fedpipeline.tasks.sequences import T1
 
 
 @dataclass(frozen=True)
 class Case:
-    """A subject's files by role: a channel's name, or a label's. `values` are its data set's for each class."""
+    """A subject's files by role: a channel's name, or a label's. `values` are its data set's for each class.
+
+    `sequence` is that of an image that has no name to say so.
+    """
 
     name: str
     files: Mapping[str, Sequence[Source]]
     values: Labelling | None = None
+    sequence: str | None = None
 
     @property
     def labelled(self) -> bool:
@@ -36,8 +42,10 @@ class Case:
     def scans_to_segment(self, task: Task) -> list[Source]:
         """As `scans`, but a lone file whose name says that it is another sequence is refused."""
         scans, (channel, pattern) = self.scans(task), next(iter(task.channels.items()))
-        if len(scans) == 1 and not pattern and isinstance(scans[0], Path) and names_another_sequence(scans[0], channel):
-            raise InputError(f"{scans[0]} is named as another sequence, but this model reads {channel}. {task.hint}")
+        lone = scans[0] if len(scans) == 1 and not pattern and not self.sequence else None
+        if isinstance(lone, Path) and names_another_sequence(lone, channel) and not stand_in_named(lone, task):
+            read = ", ".join([channel, *task.stand_ins])
+            raise InputError(f"{lone} is named as another sequence, but this model reads {read}. {task.hint}")
         return scans
 
     def label(self, task: Task, labelling: Labelling | None = None) -> Source | dict[str, Source]:
@@ -60,6 +68,15 @@ class Case:
         if not sources:
             raise InputError(f"{self.name} has no {what}: nothing like {pattern} goes with {any_file(self)}. Add it.")
         raise InputError(f"{self.name} has several files as its {what}: {listed}. Keep one.")
+
+
+def sequence_of(source: Source, task: Task) -> str:
+    """The stand-in that a file's name or a series' description speaks of, or else the sequence of the first channel."""
+    if isinstance(source, Series):
+        named = stand_in_described(source, task)
+    else:
+        named = (stand_in_named(path_of(source), task) or (None,))[0]
+    return named or (T1.name if task.checks.whole_brain else next(iter(task.channels)))
 
 
 def case_name(source: Source) -> str:

@@ -16,8 +16,14 @@ SORTING_FOLDERS = LABEL_FOLDERS | {"images", "imagestr", "imagests", "scans", "a
 STRIPPED_WORDS = "brain|stripped|ss"
 T1_WORDS = f"{T1.spellings}|image|img|scan|mri|brain|stripped"  # a file that names no sequence is taken for a T1
 NO_SCAN_WORDS = "brain_?mask|probseg|defacemask"
+STRUCTURES_MARK = "desc-structures"  # in the name of a mask of structures
 BIDS_CONTRAST = re.compile(r"_ce-(?!no|pre|native)[^_]+(.*)_T1w$")  # a T1 after contrast agent
 SPES_WRAPPING = re.compile(r"^VSD\.\w+\.XX\.O\.(?:MR_)?(\w+).*")  # the numbers differ within a case
+
+
+def structures_beside(mask: Path) -> Path:
+    """Where the mask of structures lies that goes with a mask of tissues."""
+    return mask.with_name(f"{without_suffix(mask.name).removesuffix('_dseg')}_{STRUCTURES_MARK}_dseg.nii.gz")
 
 
 def stem(path: Path) -> str:
@@ -32,7 +38,7 @@ def before(words: str, text: str) -> str | None:
 
 def subject_in(path: Path) -> str:
     """The subject that the name of a T1 or a label gives. It is "" for a name like `t1.nii.gz`."""
-    text = stem(path)
+    text = stem(path).replace(f"_{STRUCTURES_MARK}_", "_")
     for words in (LABEL_WORDS, T1_WORDS):
         text = text if (rest := before(words, text)) is None else rest
     return text
@@ -45,6 +51,16 @@ def names_another_sequence(path: Path, channel: str) -> bool:
         return False
     others = [kind.spellings for kind in SEQUENCES if kind is not kind_of(channel)]
     return before("|".join([NO_SCAN_WORDS, *others]), text) is not None
+
+
+def stand_in_named(path: Path, task: Task) -> tuple[str, str] | None:
+    """The one of the task's `stand_ins` that a file is named as, and the subject."""
+    text = before(STRIPPED_WORDS, stem(path)) or stem(path)
+    text = BIDS_CONTRAST.sub(rf"\1_{T1_WITH_CONTRAST.name}", text)
+    if before(T1.spellings, before("flair", text) or "") is not None:  # a "T1 FLAIR" is a T1
+        return (T1.name, subject_in(path.with_name(before("flair", text) or ""))) if task.stand_ins else None
+    found = ((name, before(channel_words(name), text)) for name in task.stand_ins)
+    return next(((name, subject) for name, subject in found if subject is not None), None)
 
 
 def channel_words(channel: str, channels: Iterable[str] = ()) -> str:
@@ -74,6 +90,10 @@ class Naming:
         )
         patterns = {role: _compiled(pattern) for role, pattern in {**labels, **task.channels}.items() if pattern}
         self.task = task
+        # Of the two masks that `segment` writes, that of the tissues is the label. It is the one that users correct.
+        self.second_masks = {
+            structures_beside(path) for path in files if _is_named_as_label(path) and STRUCTURES_MARK not in path.name
+        }
         # Files named after tissues are other tools' probability maps, so only users' own classes may have a mask each.
         own = [] if task.fixed_classes else sorted(task.classes, key=len, reverse=True)
         self.mask_words = {name: spellings_of(name) for name in own}
@@ -93,14 +113,19 @@ class Naming:
             raise InputError(f"no image matches {pattern}, the pattern for {unused[0]}. Check it, and its suffix.")
 
     def read(self, path: Path) -> tuple[str, str] | None:
-        """The role and the subject, or None for a file that the task has no use for."""
+        """The role and the subject, or None for a file that the task has no use for.
+
+        A sequence that may stand in for a channel has the role "<channel>:<sequence>".
+        """
         if stem(path).endswith("_probseg"):  # a loose pattern must not take `segment`'s output for a scan
             return None
         for role, pattern in self.patterns.items():
+            if path in self.second_masks and STRUCTURES_MARK not in pattern.pattern.replace("\\", ""):
+                continue
             if match := pattern.search(path.as_posix()):
                 subject = match[1] if pattern.groups and not SPES_WRAPPING.match(path.name) else ""
                 return role, without_suffix(subject).strip(SEPARATORS)
-        named = self._as_label(path) or self._as_channel(path)
+        named = None if path in self.second_masks else self._as_label(path) or self._as_channel(path)
         taken = {role.partition(":")[0] for role in self.patterns}
         return named if named and named[0].partition(":")[0] not in taken else None
 
@@ -130,6 +155,8 @@ class Naming:
         if not self.takes_any_name:
             return self._by_channel_name(path)
         [channel] = self.task.channels
+        if stand_in := stand_in_named(path, self.task):
+            return f"{channel}:{stand_in[0]}", stand_in[1]
         return None if names_another_sequence(path, channel) else (channel, subject_in(path))
 
     def _by_channel_name(self, path: Path) -> tuple[str, str] | None:

@@ -12,6 +12,7 @@ from fedpipeline.datasets.layouts import Description, Named, with_bids_entities,
 from fedpipeline.datasets.listing import Listing
 from fedpipeline.datasets.scan_index import ScanIndex
 from fedpipeline.datasets.series_choice import Study, studies_in
+from fedpipeline.datasets.stand_ins import is_stand_in, needed, with_best_sequence, without_sequence
 from fedpipeline.errors import InputError
 from fedpipeline.io.annotations import FINAL, identifier, tag_of
 from fedpipeline.io.volume import Source, image_suffix, path_of
@@ -37,7 +38,8 @@ def find_cases(
     named = {path: reading for path in sources if (reading := naming.read(path))}
     if not naming.patterns.keys() & task.channels.keys():
         named = with_numbered_channels(sources, named, description, task)
-    named = with_bids_entities(named)
+    stand_ins = {path: reading for path, reading in named.items() if is_stand_in(reading[0])}
+    named = with_bids_entities({path: reading for path, reading in named.items() if path not in stand_ins})
     chosen: dict[Path, list[Source]] = {}
     names = {}
     scans = {path: subject for path, (role, subject) in named.items() if role in task.channels and image_suffix(path)}
@@ -50,8 +52,16 @@ def find_cases(
             # A role's series stand in the folder of their study as if they were one file, named after it.
             named[study.home / role] = role, "" if study.home.name.lower() in SORTING_FOLDERS else study.home.name
             chosen[study.home / role], names[study.home / role] = list(fitting), study.name
-    cases = []
-    for group in _by_folder(_by_subject(named, loosely=bool(naming.patterns)), named):
+    groups, cases = _grouped(named, loosely=bool(naming.patterns)), []
+    if stand_ins := needed(stand_ins, {path: each for path, each in named.items() if each[0] in task.channels}):
+        # They come second, so that they never part a scan from its label.
+        lone = [group for group in groups if all(named[path][0].startswith(LABEL) for path in group)]
+        rest = with_bids_entities(
+            stand_ins | without_sequence({path: named[path] for each in lone for path in each}, task)
+        )
+        groups = [group for group in groups if group not in lone] + _grouped(rest, loosely=bool(naming.patterns))
+        named |= rest
+    for group in groups:
         roles: dict[str, list[Source]] = defaultdict(list)
         for path in group:
             roles[named[path][0]] += chosen.get(path) or [sources[path]]
@@ -60,7 +70,7 @@ def find_cases(
         # Files that only their folder holds together are named after it.
         subject = min(subjects - {""}, key=len, default="") if "" not in subjects or not place else ""
         name = next(filter(None, map(names.get, group)), None) or subject or folder_name(folder.joinpath(*place))
-        cases.append(Case(name, dict(roles), description.values(task)))
+        cases.append(Case(name, with_best_sequence(roles, task), description.values(task)))
     return sorted(_with_submitted(with_distinct_names(cases), submitted, task), key=lambda case: case.name)
 
 
@@ -95,6 +105,10 @@ def _with_submitted(cases: Sequence[Case], labels: Sequence[Path], task: Task) -
         kept = {role: sources for role, sources in files.items() if not role.startswith(LABEL)}
         by_name[name] = Case(name, kept | {LABEL: [label]})
     return list(by_name.values())
+
+
+def _grouped(named: Named, *, loosely: bool) -> list[list[Path]]:
+    return _by_folder(_by_subject(named, loosely=loosely), named)
 
 
 def _by_subject(named: Named, *, loosely: bool) -> list[list[Path]]:

@@ -1,12 +1,13 @@
 """The cases that the files and folders given to `segment` stand for."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from fedpipeline.datasets.cases import Case, any_file, case_name, with_distinct_names
-from fedpipeline.datasets.file_names import LABEL, Naming
+from fedpipeline.datasets.file_names import LABEL, Naming, stand_in_named, stem
 from fedpipeline.datasets.grouping import find_cases
 from fedpipeline.datasets.listing import Listing
 from fedpipeline.errors import UsageError
@@ -45,6 +46,10 @@ def _one_case_each(files: Sequence[Path], task: Task) -> dict[Path, list[Case]]:
     readings = {path: naming.read(Path(path.name)) or ("", "") for path in files}
     names = {path: subject or case_name(path) for path, (_, subject) in readings.items()}
     scanned = {(path.parent, names[path]) for path in files if not readings[path][0].startswith(LABEL)}
+    # Each of a subject's sequences that is asked for gets a mask. The stand-ins keep their whole names.
+    scans = Counter((path.parent, names[path]) for path in files if not readings[path][0].startswith(LABEL))
+    for path in (path for path in files if stand_in_named(path, task) and scans[path.parent, names[path]] > 1):
+        names[path] = stem(path)
     return {
         path: [Case(names[path], dict.fromkeys(task.channels, (path,)))]
         for path in files

@@ -11,20 +11,23 @@ from nibabel import orientations
 
 from fedpipeline.datasets.cohort import Cohort, Record, load_record, scans_of
 from fedpipeline.datasets.subjects import Subject
-from fedpipeline.datasets.summaries import SiteSummary, class_notes, class_problems, summarise
+from fedpipeline.datasets.summaries import SiteSummary, class_notes, class_problems, csf_problems, summarise
 from fedpipeline.errors import InputError
 from fedpipeline.io.labels import read_label
 from fedpipeline.io.volume import read_volume
 from fedpipeline.machine import usable_threads
 from fedpipeline.parallel import side_by_side
 from fedpipeline.preprocessing.conform import Geometry, conform
-from fedpipeline.preprocessing.scan_checks import brain_ml, size_problem, t1_problem
+from fedpipeline.preprocessing.scan_checks import brain_ml, brain_problem, size_problem
 from fedpipeline.tasks import Task
 
 
 @dataclass
 class CheckedCase:
-    """`use` is "train", "validate" or "skipped". What could not be read is left empty."""
+    """`use` is "train", "validate" or "skipped". What could not be read is left empty.
+
+    `all_csf` says whether the CSF of a label of tissues is more than the ventricles.
+    """
 
     site: str
     name: str
@@ -36,6 +39,7 @@ class CheckedCase:
     brain_ml: float | None = None
     label_values: list[int] = field(default_factory=list)
     volumes_ml: dict[str, float] = field(default_factory=dict)
+    all_csf: bool | None = None
     problems: list[str] = field(default_factory=list)
 
 
@@ -101,8 +105,8 @@ def inspect(
             notes.append(f"{site}: skipping the cases that lack a scan or a label: {', '.join(cohort.skipped)}.")
         if cohort.train and not cohort.validate:
             notes.append(f"{site} trains, but has no subject for validation.")
-    if task.checks.whole_t1:
-        notes += _check_sizes(loaded)
+    if task.checks.whole_brain:
+        notes += [*_check_sizes(loaded), *_csf_notes(loaded)]
     notes += _check_copies(loaded)
     # Training passes over a scan without a label, so what is wrong with one stops nothing.
     notes += [problem for case in cases if case.use == "skipped" for problem in case.problems]
@@ -114,7 +118,7 @@ def inspect(
             summaries[site] = summarise(
                 [each for case, each in loaded if (case.site, case.use) == (site, "train")], task
             )
-        problems = list(class_problems(summaries, task)) if all_classes else []
+        problems = [*(class_problems(summaries, task) if all_classes else ()), *csf_problems(summaries, task)]
         notes += [] if problems else class_notes(summaries, task)
     check = Check(task.name, list(task.channels), list(task.classes), cases, problems, notes)
     return Inspection(check, summaries, [subject for _, subject in loaded])
@@ -124,7 +128,7 @@ def _read(case: CheckedCase, record: Record, task: Task, *, list_values: bool) -
     if "label" not in record and "problem" not in record:
         image, geometry = conform(scans := [read_volume(source) for source in scans_of(record, task)], task)
         _describe(case, image, geometry)
-        if task.checks.whole_t1 and (problem := t1_problem(image, geometry)):
+        if task.checks.whole_brain and (problem := brain_problem(image, geometry, task)):
             raise InputError(f"{scans[0]}: {problem}")
         return None
     if list_values and (label := record.get("label")):
@@ -133,7 +137,7 @@ def _read(case: CheckedCase, record: Record, task: Task, *, list_values: bool) -
             case.label_values = sorted({value for each in maps for value in np.unique(each[each > 0]).tolist()})
     subject = load_record(record, task)
     _describe(case, subject.image, subject.geometry)
-    case.volumes_ml = subject.volumes_ml
+    case.volumes_ml, case.all_csf = subject.volumes_ml, subject.all_csf
     return subject
 
 
@@ -152,6 +156,19 @@ def _check_sizes(loaded: Sequence[tuple[CheckedCase, Subject]]) -> Iterator[str]
         return
     for case, subject, problem in odd:
         case.problems.append(f"{subject.files.scans[0]}: {problem}")
+
+
+def _csf_notes(loaded: Sequence[tuple[CheckedCase, Subject]]) -> Iterator[str]:
+    """Which CSF each site's labels mark. Cases are named only where a site has both kinds."""
+    sites: dict[str, dict[bool, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for case, _ in loaded:
+        if case.all_csf is not None:
+            sites[case.site][case.all_csf].append(case.name)
+    for site, kinds in sites.items():
+        for all_csf, names in kinds.items():
+            labels = f"the labels of {', '.join(names)}" if len(kinds) > 1 else "the labels"
+            marked = "all CSF, around the brain too" if all_csf else "ventricular CSF alone"
+            yield f"{site}: {labels} mark {marked}."
 
 
 def _check_copies(loaded: Sequence[tuple[CheckedCase, Subject]]) -> Iterator[str]:

@@ -9,7 +9,7 @@ from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.conform import Geometry
 from fedpipeline.tasks import Task
 from fedpipeline.tasks.classes import Side, mirror_partners, side_of
-from fedpipeline.tasks.labellings import drawn_in
+from fedpipeline.tasks.sequences import DARK_TO_BRIGHT, name_for_users
 
 MOST_OUTSIDE = 0.3  # the share of a label that may lie outside what its scan shows
 LEAST_ON_ONE_SIDE = 0.9  # the share of a class that lies on its side, if it has one
@@ -42,7 +42,7 @@ def drawn_classes(
     """Describe each class that is drawn, from the label on its own grid and the conformed `scan` and `label`."""
     counts, cropped = (_counts(each) for each in (truth, geometry.crop(truth)))
     parts, drawn = dict(enumerate(ClassMaps.of_label(label).parts, 1)), {}
-    for key, (channel, *_) in drawn_in(groups, task.classes).items():
+    for key, (channel, *_) in task.drawn_in(groups).items():
         ml, kept = float(counts[channel] * geometry.scan_voxel_ml), cropped[channel] / max(counts[channel], 1)
         if not (part := parts.get(channel)):
             drawn[key] = DrawnClass(channel, ml, outside=float(1 - kept) if ml else 0)
@@ -59,24 +59,25 @@ def drawn_classes(
 
 
 def label_problem(
-    drawn: Mapping[str, DrawnClass], scan: np.ndarray, label: np.ndarray, geometry: Geometry, task: Task
+    drawn: Mapping[str, DrawnClass], scan: np.ndarray, label: np.ndarray, geometry: Geometry, sequence: str, task: Task
 ) -> str | None:
     """Why a conformed label cannot be that of its scan, or None."""
     if problem := _sides_problem(drawn, geometry, task):
         return problem
-    if not task.checks.whole_t1:
+    if not task.checks.whole_brain:
         return None
-    for name, each in task.described.items():
+    for name, each in (task.tissues or task).described.items():
         if each.share[0] and name in drawn and drawn[name].centre is None:
             return f"marks no {each.title}. Check the file and the site's `labels`."
     if sum(each.ml * each.outside for each in drawn.values()) > MOST_OUTSIDE * sum(each.ml for each in drawn.values()):
         return "marks much outside the brain. Check that they belong together."
-    present = [name for name in task.classes if name in drawn and drawn[name].centre is not None]
+    present = [name for name in DARK_TO_BRIGHT[sequence] if name in drawn and drawn[name].centre is not None]
     found = sorted(present, key=lambda name: np.median(scan[label == drawn[name].channel]))
     if found != present:
+        shown = name_for_users(sequence)
         return (
-            f"does not fit a T1: from dark to bright it marks {', '.join(map(task.title, found))}. "
-            "Check that the scan is a T1, and give swapped values under the site's `labels`."
+            f"does not fit a {shown}: from dark to bright it marks {', '.join(map(task.title, found))}. "
+            f"Check that the scan is a {shown}, and give swapped values under the site's `labels`."
         )
     return None
 

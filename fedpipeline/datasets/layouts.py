@@ -102,6 +102,12 @@ def with_bids_entities(named: Named) -> Named:
     return kept
 
 
+def visit_of(subject: str) -> str:
+    """A BIDS name's subject and session, or any other name as it is."""
+    entities = _entities(subject) if subject.startswith("sub-") else None
+    return f"sub-{entities['sub']}_ses-{entities.get('ses', '')}" if entities else subject
+
+
 def _channel_meant(text: str, task: Task) -> str | None:
     """The channel that a `dataset.json` calls `text`. The Decathlon calls a T1 just "MRI"."""
     for name in task.channels:

@@ -36,6 +36,7 @@ def plan(summaries: Mapping[str, SiteSummary], task: Task) -> dict[str, Any]:
         "one_sided": one_sided,
         "sided": bool(one_sided or task.one_sided or any(map(side_of, task.classes))),
         "least_ml": {name: ml for name, each in structures.items() if (ml := _least_ml(each))},
+        "all_csf": any(site.all_csf for site in sites),
     }
     if "voxel_size" in task.planned:
         planned |= _grid_and_schedule(sites, task)

@@ -46,6 +46,8 @@ class Study:
                 if fitting and not pattern and all(map(_has_contrast, fitting)):
                     return {channel: fitting + unnamed}
                 fitting = fitting or unnamed
+            for stand_in in () if wanted or pattern else task.stand_ins:
+                fitting = fitting or _fitting(usable, stand_in, None, task)
             if fitting:
                 roles[channel] = _best(fitting)
         return roles if len(roles) == len(task.channels) else roles | {UNFIT: self.series}
@@ -86,6 +88,13 @@ def studies_in(root: Path, series: Sequence[Series], subjects: Collection[str]) 
             study.name = f"{(root / home).resolve().name}-{seen[home]}"
             study.home = home / study.name
     return list(studies.values())
+
+
+def stand_in_described(series: Series, task: Task) -> str | None:
+    """The one of the task's `stand_ins` that a series is, if any."""
+    name = _sequence(series, task)
+    name = T1_WITH_CONTRAST.name if name == T1.name and _has_contrast(series) else name
+    return name if name in task.stand_ins else None
 
 
 def _is(series: Series, word: str) -> bool:

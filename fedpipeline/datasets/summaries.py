@@ -46,11 +46,12 @@ class GridSummary(Summary):
 
 
 class SiteSummary(Summary):
-    """It holds only what the task's plan needs."""
+    """It holds only what the task's plan needs. `all_csf` counts the labels whose CSF is more than the ventricles."""
 
     subjects: Annotated[Count, Field(gt=0)]
     classes: dict[DrawnKey, ClassSummary]
     grid: GridSummary | None = None
+    all_csf: Count | None = None
 
 
 def summarise(subjects: Sequence[Subject], task: Task) -> SiteSummary:
@@ -58,7 +59,26 @@ def summarise(subjects: Sequence[Subject], task: Task) -> SiteSummary:
     keys = dict.fromkeys(key for subject in subjects for key in subject.drawn)
     classes = {key: _of_class([each.drawn[key] for each in subjects if key in each.drawn], task) for key in keys}
     grid = _of_grids(subjects) if "voxel_size" in task.planned else None
-    return SiteSummary(subjects=len(subjects), classes=classes, grid=grid)
+    all_csf = sum(bool(subject.all_csf) for subject in subjects) if "all_csf" in task.planned else None
+    return SiteSummary(subjects=len(subjects), classes=classes, grid=grid, all_csf=all_csf)
+
+
+def csf_problems(summaries: Mapping[str, SiteSummary], task: Task) -> Iterator[str]:
+    """A model with one class of CSF cannot learn both the ventricles alone and all of it."""
+    marked = {site: each for site, each in summaries.items() if each.all_csf is not None and "csf" in each.classes}
+    everything = [site for site, each in marked.items() if each.all_csf]
+    ventricles = [site for site, each in marked.items() if each.classes["csf"].present > (each.all_csf or 0)]
+    if everything and ventricles:
+        yield (
+            f"Labels of {', '.join(everything)} mark all CSF, but labels of {', '.join(ventricles)} mark only the "
+            "ventricles. Train with `--start-from shipped`, which takes both."
+        )
+    elif task.all_csf is not None and (ventricles if task.all_csf else everything):
+        kinds = ("only the ventricles", "all CSF")
+        yield (
+            f"The labels mark {kinds[not task.all_csf]}, but this model's CSF is {kinds[task.all_csf]}. "
+            f"To change the model, give `all_csf: {str(not task.all_csf).lower()}`."
+        )
 
 
 def class_problems(summaries: Mapping[str, SiteSummary], task: Task) -> Iterator[str]:

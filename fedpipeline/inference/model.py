@@ -10,22 +10,25 @@ import numpy as np
 from fedpipeline.bundle_config import task_of
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.inference.outputs import Prediction
-from fedpipeline.inference.stamps import digest_of_model
+from fedpipeline.inference.stamps import digest_of_files, digest_of_model
 from fedpipeline.io.volume import Volume
 from fedpipeline.machine import shipped_bundle
 from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.conform import conform, restore
 from fedpipeline.preprocessing.onnx_session import session
 from fedpipeline.preprocessing.slices import Slicing
-from fedpipeline.tasks import DEFAULT_TASK, TASKS
+from fedpipeline.tasks import SHIPPED_TASK, TASKS
 from fedpipeline.tasks.builtin import NO_WEIGHTS_HINT
 
 
 class Model:
-    """The final model of a run folder, any one bundle's folder, or, for None, the shipped refiner."""
+    """The final model of a run folder, any one bundle's folder, or, for None, the shipped refiner.
+
+    `name` tells its weights from others in a table. `digest` also changes with its config and with the release.
+    """
 
     def __init__(self, folder: Path | None) -> None:
-        bundle = shipped_bundle(DEFAULT_TASK.bundles[-1]) if folder is None else _bundle_in(folder)
+        bundle = shipped_bundle(SHIPPED_TASK.bundles[-1]) if folder is None else _bundle_in(folder)
         config_file, network_file = bundle / "configs/inference.json", bundle / "models/model.onnx"
         try:
             config = json.loads(config_file.read_bytes())
@@ -34,13 +37,14 @@ class Model:
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise InputError(f"{bundle} is damaged ({error}). Copy the whole folder again.") from error
         self.digest = digest_of_model([config_file, network_file])
+        self.name = f"{'trained' if folder else 'shipped'}-{digest_of_files([network_file])[:8]}"
         self.batch = 32 if "CUDAExecutionProvider" in self.session.get_providers() else 2
 
-    def predict(self, scans: Sequence[Volume], pool: Executor) -> Prediction:
+    def predict(self, scans: Sequence[Volume], sequence: str, pool: Executor) -> Prediction:
         image, geometry = conform(scans, self.task)
         probabilities = self.probabilities(image, pool)
         mask = restore(probabilities, geometry, self.task.mask_values)
-        return Prediction(self.task, scans[0], image, geometry, probabilities, mask)
+        return Prediction(self.task, scans[0], sequence, image, geometry, probabilities, mask)
 
     def probabilities(self, image: np.ndarray, pool: Executor) -> ClassMaps:
         """Each class's probabilities in a conformed image. The `pool` shares out its slabs."""

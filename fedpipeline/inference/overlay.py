@@ -22,14 +22,24 @@ PALETTE = np.array([colour_of(value) for value in range(MAX_CLASSES + 1)])
 
 
 def write_overlay(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
-    """Three planes, bare and with the mask, over a legend. It holds no text of the scan's."""
+    """Three planes, bare and with the mask, over a legend. It holds no text of the scan's.
+
+    A mask of structures is shown after that of their tissues.
+    """
     if path.exists() and MARK.encode() not in path.read_bytes():
         raise InputError(f"{path} is not an earlier overlay, and would be lost. Move it.")
-    planes = _tiled(three_planes(scan, [np.zeros_like(mask), mask], through=mask))
-    legend = _legend(task, max(planes.width, LEAST_WIDTH))
-    picture = Image.new("RGB", (legend.width, planes.height + legend.height))
-    picture.paste(planes)
-    picture.paste(legend, (0, planes.height))
+    layers = [(task.in_tissues(mask), task.tissues)] if task.tissues else []
+    layers.append((mask, task))
+    through = mask == task.values[task.shown] if task.shown in task.values else mask
+    bare, *rows = three_planes(scan, [np.zeros_like(mask), *(each for each, _ in layers)], through=through)
+    parts = [_tiled(bare)]
+    width = max(parts[0].width, LEAST_WIDTH)
+    for row, (_, classes) in zip(rows, layers, strict=True):
+        parts += [_tiled(row), _legend(classes, width)]
+    tops = np.cumsum([0, *(part.height for part in parts)]).tolist()
+    picture = Image.new("RGB", (width, tops[-1]))
+    for part, top in zip(parts, tops, strict=False):
+        picture.paste(part, (0, top))
     with atomically(path) as draft:
         (tags := PngImagePlugin.PngInfo()).add_text("Software", MARK)
         picture.save(draft, "PNG", pnginfo=tags)
@@ -81,11 +91,9 @@ def _legend(task: Task, width: int) -> Image.Image:
     return legend
 
 
-def _tiled(rows: Sequence[Sequence[Image.Image]]) -> Image.Image:
-    lefts = np.cumsum([0, *(tile.width + GAP for tile in rows[0])]).tolist()
-    height = max(tile.height for tile in rows[0]) + GAP
-    picture = Image.new("RGB", (lefts[-1] - GAP, height * len(rows) - GAP))
-    for number, row in enumerate(rows):
-        for left, tile in zip(lefts, row, strict=False):
-            picture.paste(tile, (left, number * height + (height - GAP - tile.height) // 2))
+def _tiled(row: Sequence[Image.Image]) -> Image.Image:
+    lefts, height = np.cumsum([0, *(tile.width + GAP for tile in row)]).tolist(), max(tile.height for tile in row)
+    picture = Image.new("RGB", (lefts[-1] - GAP, height + GAP))
+    for left, tile in zip(lefts, row, strict=False):
+        picture.paste(tile, (left, (height - tile.height) // 2))
     return picture

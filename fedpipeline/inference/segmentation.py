@@ -2,25 +2,26 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from nibabel.filebasedimages import FileBasedImage
 
-from fedpipeline.datasets.cases import Case, case_name
-from fedpipeline.datasets.file_names import LABEL
+from fedpipeline.datasets.cases import Case, case_name, sequence_of
+from fedpipeline.datasets.file_names import LABEL, structures_beside
 from fedpipeline.datasets.inputs import find_scans
 from fedpipeline.errors import InputError, UsageError
-from fedpipeline.inference.measurements import VolumeTable
 from fedpipeline.inference.model import Model
 from fedpipeline.inference.outputs import Destination, Prediction, Segmentation
 from fedpipeline.inference.stamps import MASK_ENDING
+from fedpipeline.inference.tables import VolumeTable
 from fedpipeline.io.dicom_series import Series
 from fedpipeline.io.volume import files_of, image_suffix, read_volume
 from fedpipeline.machine import cores, usable_threads
 from fedpipeline.parallel import abandoning, lanes, side_by_side
 from fedpipeline.storage import AnyPath, numbered
-from fedpipeline.tasks import DEFAULT_TASK, TASKS, Task
+from fedpipeline.tasks import TISSUE, Task
 from fedpipeline.tasks.builtin import NO_WEIGHTS_HINT
 
 Input = AnyPath | FileBasedImage | Mapping[str, AnyPath | FileBasedImage]
@@ -42,11 +43,12 @@ def segment(
 
     Args:
         inputs: files, DICOM folders, case folders, folders of cases or nibabel images. A case of several
-            sequences may also be a mapping from each channel's name to its file or image.
+            sequences may also be a mapping from each channel's name to its file or image. So may a T2 or a FLAIR
+            that has no name to say so, as in `{"flair": image}`.
         out: for one case, the mask's file. Otherwise a folder, which gets `<case>_dseg.nii.gz` and `volumes.csv`.
-            A DICOM series also gets a DICOM SEG, named as its mask. With None nothing is written, and each
-            result holds its mask as an `image`.
-        model: a run folder or a bundle's folder. The default is the shipped tissue model.
+            The shipped model also writes `<case>_desc-structures_dseg.nii.gz`, and a DICOM series gets a DICOM SEG,
+            named as its mask. With None nothing is written, and each result holds its mask as an `image`.
+        model: a run folder or a bundle's folder. The default is the shipped model.
         task: the task that the model must be for, if it is to be checked.
         series: the DICOM series to take, by number or a part of the description; for several, a list between commas.
         overlay: also write a PNG of each mask on its scan.
@@ -55,17 +57,16 @@ def segment(
         on_case: called with each outcome as it is ready.
     """
     threads = usable_threads(threads)
-    if task in TASKS and task != DEFAULT_TASK.name and model is None:
-        raise UsageError(NO_WEIGHTS_HINT)
     network = Model(None if model is None else Path(model))
-    if task not in (None, network.task.name):
-        raise UsageError(f"The task is given as '{task}', but the model is for {network.task.name}.")
+    if task not in (None, network.task.name, network.task.tissues and TISSUE.name):
+        hint = "" if model else f" {NO_WEIGHTS_HINT}"
+        raise UsageError(f"The task is given as '{task}', but the model is for {network.task.name}.{hint}")
     given = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Sequence) else inputs
     cases = _cases(given, network.task, None if series is None else str(series))
     place = None if out is None else _place(Path(out), cases, network.task)
     if place is None and (overlay or probabilities):
         raise UsageError("Overlays and probability maps are files. Give `out`.")
-    table = VolumeTable(place / "volumes.csv", network.task) if place and not image_suffix(place) else None
+    table = VolumeTable(place, network.task, network.name) if place and not image_suffix(place) else None
     # Where cores were asked to stay free, the other cases' reading and writing count against the limit.
     pool = ThreadPoolExecutor(threads if threads == cores() else threads + 1 - lanes(len(cases), threads))
     names = frozenset(case.name for case in cases)
@@ -73,10 +74,12 @@ def segment(
     results = []
     with side_by_side(partial(_outcome, network, pool, destination), cases, threads) as outcomes, abandoning(pool):
         for result in outcomes:
-            results.append(result)
             # A failed case keeps its earlier row if the mask that the row describes is still there.
             if table and (result.mask or not table.path.with_name(result.case + MASK_ENDING).exists()):
-                table.put(result.case, result.volumes, f"failed: {result.problem}" if result.problem else "ok")
+                quality = f"failed: {result.problem}" if result.problem else "ok"
+                if earlier_table := table.put(result.case, result.volumes, quality, result.sequence):
+                    result = replace(result, others=(*result.others, earlier_table))
+            results.append(result)
             if on_case:
                 on_case(result)
     return results
@@ -88,11 +91,16 @@ def _cases(inputs: Sequence[Input], task: Task, series: str | None) -> list[Case
     cases = find_scans(paths, task, series=series)
     for each in (each for each in inputs if isinstance(each, FileBasedImage | Mapping)):
         named = each if isinstance(each, Mapping) else {next(iter(task.channels)): each}
+        sequence = None
+        if task.stand_ins and (known := [name for name in (*task.channels, *task.stand_ins) if name in named]):
+            sequence = known[0] if isinstance(each, Mapping) else None
+            named = {next(iter(task.channels)): named[known[0]]}
         if set(named) != set(task.channels):
             raise UsageError(f"The model reads {list(task.channels)}. Give a mapping with an image for each.")
         files = {name: [image if isinstance(image, FileBasedImage) else Path(image)] for name, image in named.items()}
         name, taken = case_name(files[next(iter(task.channels))][0]), {case.name for case in cases}
-        cases.append(Case(next(path.name for path in numbered(Path(name)) if path.name not in taken), files))
+        free = next(path.name for path in numbered(Path(name)) if path.name not in taken)
+        cases.append(Case(free, files, sequence=sequence))
     return cases
 
 
@@ -109,17 +117,20 @@ def _place(out: Path, cases: Sequence[Case], task: Task) -> Path:
     sources = [each for case in cases for role in case.files if not role.startswith(LABEL) for each in case.files[role]]
     scans = {path.resolve() for source in sources for path in files_of(source)}
     for mask in [out] if image_suffix(out) else [out / f"{case.name}{MASK_ENDING}" for case in cases]:
-        if mask.resolve() in scans:
+        if mask.resolve() in scans or structures_beside(mask).resolve() in scans:
             raise UsageError(f"{mask} is one of the scans, and would be lost. Give the mask another name.")
     return out
 
 
 def _outcome(model: Model, pool: Executor, destination: Destination | None, case: Case) -> Segmentation:
     def predict() -> Prediction:
-        return model.predict([read_volume(source) for source in sources], pool)
+        return model.predict([read_volume(source) for source in sources], sequence, pool)
 
     try:
         sources = case.scans_to_segment(model.task)
-        return destination.store(case.name, sources, predict) if destination else predict().in_memory(case.name)
+        sequence = case.sequence or sequence_of(sources[0], model.task)
+        if destination:
+            return destination.store(case.name, sources, sequence, predict)
+        return predict().in_memory(case.name)
     except (InputError, MemoryError) as error:
         return Segmentation.failed(case.name, error)

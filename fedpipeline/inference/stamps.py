@@ -28,13 +28,17 @@ MASK_ENDING = "_dseg.nii.gz"
 
 @dataclass(frozen=True)
 class Stamp:
-    """Digests of the scans' `place` and `content`, of the `model`, and of the mask's `voxels` as written."""
+    """Digests of the scans' `place` and `content`, of the `model`, and of the mask's `voxels` as written.
+
+    It also says whether the mask `passed` its check, and whether the scan had a `skull`.
+    """
 
     place: str
     content: str
     model: str = ""
     voxels: str = ""
     passed: bool = False
+    skull: bool = False
 
     @classmethod
     def of(cls, scans: Sequence[Source], model: str = "") -> Self:

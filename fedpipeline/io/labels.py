@@ -12,6 +12,7 @@ from nibabel import Nifti1Header, affines, orientations
 
 from fedpipeline.errors import InputError
 from fedpipeline.io.annotations import named_values
+from fedpipeline.io.tissue_labels import in_structures, marks_all_csf, usual_values
 from fedpipeline.io.volume import Source, Volume, read_volume
 from fedpipeline.tasks import TASKS, Task, task_named
 from fedpipeline.tasks.labellings import BACKGROUND, OTHER, Labelling, channel_of, groups_of, members_of
@@ -24,11 +25,12 @@ GRID_TOLERANCE = 0.1  # voxels; headers of one case differ by rounding
 class Label:
     """A case's `maps` of output channels, one for each file, and its `groups`, as `groups_of` gives them.
 
-    Where maps overlap, the later one wins.
+    Where maps overlap, the later one wins. `all_csf` says whether the tissue `csf` is more than the ventricles.
     """
 
     maps: Sequence[Volume]
     groups: tuple[int, ...]
+    all_csf: bool | None = None
 
     @classmethod
     def read(cls, files: LabelFiles, task: Task, labelling: Labelling | None) -> "Label":
@@ -48,17 +50,24 @@ class Label:
             if task.smaller_mask_wins:
                 maps.sort(key=lambda each: -np.count_nonzero(each.voxels))
             return cls(maps, groups_of(list(files), classes))
-        label, values = read_label(files), given or task.usual_labels
+        label = read_label(files)
+        values, tissues = given or usual_values(label, task), [each.name for each in task.tissue_classes]
         ignore_others = bool(labelling and labelling.get(BACKGROUND) == OTHER)
         stated = {value: key for key, each in given.items() for value in each}
-        if (named := named_values(label, [*classes, *values], stated, ignore_others=ignore_others)) is not None:
+        if (
+            named := named_values(label, [*classes, *tissues, *values], stated, ignore_others=ignore_others)
+        ) is not None:
             # A class that the site draws, but that has no voxel here, is absent and not unknown.
             present = {name for key in named for name in members_of(key)}
+            values = given if task.tissues else values  # which structures are drawn is not known beforehand
             values = {key: [] for key in values if present.isdisjoint(members_of(key))} | dict(named)
+        all_csf = marks_all_csf(label, values) if task.checks.whole_brain else None
+        values = {in_structures(key, task, all_csf=all_csf): each for key, each in values.items()}
         sources: dict[int, list[int]] = {}
         for key, each in values.items():
             sources.setdefault(channel_of(key, classes), []).extend(each)
-        return cls([renumbered(label, sources, ignore_others=ignore_others)], groups_of(list(values), classes))
+        maps = [renumbered(label, sources, ignore_others=ignore_others)]
+        return cls(maps, groups_of(list(values), classes), all_csf)
 
     def laid_on(self, reference: Volume) -> np.ndarray:
         """One map on the grid of `reference`."""

@@ -15,7 +15,7 @@ import numpy as np
 import yaml
 
 from fedpipeline.bundle_config import BundleConfig
-from fedpipeline.datasets.cases import Case
+from fedpipeline.datasets.cases import Case, sequence_of
 from fedpipeline.datasets.cohort import load_record, record_of, site_labelling
 from fedpipeline.datasets.grouping import find_cases, served_cases
 from fedpipeline.datasets.scan_index import ScanIndex, content_of
@@ -28,7 +28,7 @@ from fedpipeline.runs.federation_spec import given_settings
 from fedpipeline.runs.settings import Role, Settings
 from fedpipeline.runs.settings_file import stored_settings
 from fedpipeline.storage import atomically, numbered, write_text
-from fedpipeline.tasks import TASKS, Task, task_named
+from fedpipeline.tasks import SHIPPED_TASK, TASKS, TISSUE, Task, task_named
 from fedpipeline.tasks.labellings import Labelling
 from fedpipeline.training.bundle import Bundle
 from fedpipeline.training.label_server_training import SITE_LABELS
@@ -107,7 +107,8 @@ class Workspace:
                 raise InputError(f"Another scan is called '{name}', and would lose its label. Rename this one.")
             return
         folder = next(path for path in numbered(self.site / "uploads" / name) if not path.exists())
-        with atomically(kept := folder / f"{channel}{image_suffix(file)}") as draft:
+        sequence = sequence_of(Path(f"{name}.nii"), task) if task.stand_ins else channel
+        with atomically(kept := folder / f"{sequence}{image_suffix(file)}") as draft:
             shutil.copyfile(file, draft)
         index.entries[name] = index.entry_of(kept)
         index.save()
@@ -131,7 +132,8 @@ class Workspace:
             # A group of classes is left out of the draft: under the name of its first class it would be wrong.
             alone = [drawn.channel for key, drawn in subject.drawn.items() if key in task.classes]
             truth = np.where(np.isin(subject.truth, alone), subject.truth, 0)
-            write_volume(replace(plain, voxels=truth, path=self.studies.joinpath(*DRAFT, copy.name)))
+            if alone:
+                write_volume(replace(plain, voxels=truth, path=self.studies.joinpath(*DRAFT, copy.name)))
 
 
 def link(path: Path, target: Path) -> None:
@@ -141,7 +143,10 @@ def link(path: Path, target: Path) -> None:
 
 def _shipped_bundles(wanted: Mapping[str, Any]) -> dict[str, BundleConfig]:
     """The task's own bundles, the final one first. Weights are shipped only for a task's usual channels and classes."""
-    configs = checked(given_settings(None, wanted) | {"sites": {"site": {}}}, "settings").bundle_configs()
+    given = given_settings(None, wanted)
+    if given.get("task", TISSUE.name) == TISSUE.name:
+        given["task"] = SHIPPED_TASK.name
+    configs = checked(given | {"sites": {"site": {}}}, "settings").bundle_configs()
     sources = {}
     for name, config in reversed(configs.items()):
         shipped = BundleConfig(config.root)

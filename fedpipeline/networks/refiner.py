@@ -23,21 +23,36 @@ class Refiner(StrictNetwork):
         depth: convolutions in the branch of each residual block.
         shared_stages: how many of the four encoder stages run once, before the passes' masks join in.
             With 0, as published, every pass starts from the image. With 3 the coarse passes cost little.
+        tissues: where it labels structures, ThreshNet's class for each, counting from 1. A pass hands on their sums.
+        passes: how many are run. With fewer than three, the first are left out.
     """
 
     def __init__(
-        self, *, threshnet: ThreshNet, channels: int, centre: int, widths: Sequence[int], depth: int, shared_stages: int
+        self,
+        *,
+        threshnet: ThreshNet,
+        channels: int,
+        centre: int,
+        widths: Sequence[int],
+        depth: int,
+        shared_stages: int,
+        tissues: Sequence[int] | None = None,
+        passes: int = 3,
     ) -> None:
         super().__init__()
         self.threshnet, self.centre = threshnet.requires_grad_(False), centre
-        classes = threshnet.classes
+        classes, self.passes = threshnet.classes, passes
+        sums = torch.tensor([0, *(tissues or range(1, classes + 1))]) == torch.arange(1, classes + 1)[:, None]
+        self.sums_structures = sums.shape[1] > classes + 1
+        self.sums: Tensor
+        self.register_buffer("sums", sums.float()[:, :, None, None], persistent=False)
         inputs = [channels + classes, *widths[:3]]
         inputs[shared_stages] += 2 * classes
         stages = [convolution(inputs[0], widths[0]), *(Residual(inputs[i], widths[i], depth) for i in (1, 2, 3))]
         self.shared, self.repeated = nn.ModuleList(stages[:shared_stages]), nn.ModuleList(stages[shared_stages:])
         self.pyramid = PyramidPooling(widths[3])
         self.up4, self.up2, self.up1 = (Up(widths[i + 1], widths[i]) for i in (2, 1, 0))
-        self.head8, self.head4, self.head1 = (nn.Conv2d(widths[i], classes + 1, 1) for i in (3, 2, 0))
+        self.head8, self.head4, self.head1 = (nn.Conv2d(widths[i], sums.shape[1], 1) for i in (3, 2, 0))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -47,7 +62,7 @@ class Refiner(StrictNetwork):
     def forward(self, slabs: Tensor) -> Tensor:
         """Probabilities (N, 1 + class, H, W) for whole slabs, whose H and W are multiples of 8."""
         view, maximum = self.threshnet.observe(slabs[:, self.centre : self.centre + 1])
-        return probabilities_of(self.cascade(slabs, self.coarse_masks(slabs, view, maximum))[-1].float())
+        return probabilities_of(self.cascade(slabs, self.coarse_masks(slabs, view, maximum), self.passes)[-1].float())
 
     def coarse_masks(self, slabs: Tensor, view: Tensor, maximum: Tensor) -> Tensor:
         """ThreshNet's masks on `slabs`, which may be patches of the slices that `view` shows whole."""
@@ -67,12 +82,13 @@ class Refiner(StrictNetwork):
 
         if passes > 2:
             outputs.append(self.head8(self._encode(shared, coarser, finer)[4]))
-            coarser = finer = as_mask(outputs[-1], 8 // stride, detached)
+            coarser = finer = self._as_mask(outputs[-1], 8 // stride, detached)
 
         if passes > 1:
             features = self._encode(shared, coarser, finer)
             outputs += [self.head8(features[4]), self.head4(self.up4(features[4], features[3]))]
-            coarser, finer = as_mask(outputs[-2], 8 // stride, detached), as_mask(outputs[-1], 4 // stride, detached)
+            coarser = self._as_mask(outputs[-2], 8 // stride, detached)
+            finer = self._as_mask(outputs[-1], 4 // stride, detached)
 
         features = self._encode(shared, coarser, finer)
         decoded = self.up4(features[4], features[3])
@@ -90,11 +106,11 @@ class Refiner(StrictNetwork):
         features[-1] = self.pyramid(x)
         return features
 
-
-def as_mask(logits: Tensor, scale: int, detached: bool) -> Tensor:
-    """One pass's output as the next one's input: probabilities without the background, enlarged."""
-    logits = logits.detach() if detached else logits
-    return F.interpolate(logits.softmax(1)[:, 1:], scale_factor=float(scale), mode="bilinear")
+    def _as_mask(self, logits: Tensor, scale: int, detached: bool) -> Tensor:
+        """One pass's output as the next one's input: the probabilities of ThreshNet's classes, enlarged."""
+        probabilities = (logits.detach() if detached else logits).softmax(1)
+        masks = F.conv2d(probabilities, self.sums) if self.sums_structures else probabilities[:, 1:]
+        return F.interpolate(masks, scale_factor=float(scale), mode="bilinear")
 
 
 class Residual(nn.Module):

@@ -1,6 +1,6 @@
 """Finding the brain in a scan: its whole foreground if it is stripped, or else what a small 3-D network says."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,24 +17,27 @@ from fedpipeline.tasks import Task
 
 VOXEL_MM = 2.5
 STRIDE = 16
+BRIDGE = 2  # half the width, in voxels, of a bridge that does not count
 AIR = 8  # voxels put around the scan: the network has only seen heads with room around them
 SMALLEST_HEAD_ML = 200  # of foreground; a head at half its size has more
 # A foreground with less than these, and so no skull or air, is a stripped brain without asking the network.
 PLAIN_ML, PLAIN_DARK_SHARE = 1800, 0.1
 MOST_OUTSIDE = 0.3  # the share of a stripped brain's foreground that the network may leave out
 LEAST_BRAIN_ML = 100
+LEAST_SECTION_MM2 = 1500  # a smaller part of a slice may be an ear, or the tip of a lobe
 
 
 @dataclass(frozen=True, eq=False)
 class Brain:
     """Where the brain is on a scan's own grid, the value of the air around it, and whether a skull was removed.
 
-    `scan_extent` gives the sides, in mm, of all that the scan shows.
+    `scan_extent` gives the sides, in mm, of all that the scan shows, and `blank_slices` counts those inside it.
     """
 
     mask: np.ndarray
     background: float
     scan_extent: np.ndarray
+    blank_slices: int
     extracted: bool = False
 
 
@@ -51,7 +54,7 @@ def find_brain(scan: Volume, task: Task) -> Brain:
             f"{scan} shows something of {_in_words(extent)}, but each side must be "
             f"{shortest} to {longest} mm. Check the voxel size in its header."
         )
-    unchanged = Brain(filled, background, extent)
+    unchanged = Brain(filled, background, extent, _blank_slices(filled[box], scan.spacing))
     if not task.remove_skull:
         return unchanged
     filled_ml = np.count_nonzero(filled) * scan.voxel_ml
@@ -66,7 +69,7 @@ def find_brain(scan: Volume, task: Task) -> Brain:
     mask &= np.isfinite(scan.voxels)
     if np.count_nonzero(mask & filled) > (1 - MOST_OUTSIDE) * np.count_nonzero(filled):
         return unchanged
-    head = VOXEL_MM * sides(bounding_box(coarse > 0.3)) if coarse.max() > 0.3 else extent
+    head = VOXEL_MM * sides(bounding_box(coarse > 0.55)) if coarse.max() > 0.55 else extent
     if least_head and head.max() < least_head:
         raise InputError(
             f"{scan} shows a head of {_in_words(head)}, which is too small: an adult's is about 190 mm long. "
@@ -76,14 +79,28 @@ def find_brain(scan: Volume, task: Task) -> Brain:
         if not least_head:
             return unchanged
         raise InputError(f"{scan} shows no brain. Check that it is an MRI of the head, and its voxel size.")
-    return Brain(mask, background, extent, extracted=True)
+    return replace(unchanged, mask=mask, extracted=True)
 
 
 def normalised(coarse: np.ndarray) -> np.ndarray:
-    """0 for air, and about 1 for bright tissue, however much air the field of view holds."""
-    dark, brightest = np.percentile(coarse, [2, 99.5]).tolist()
-    bright = float(np.percentile(coarse[coarse >= min(dark + 0.2 * (brightest - dark), brightest)], 92))
-    return ((coarse - dark) / (bright - dark or 1)).clip(0, 1.5)
+    """0 for air, and about 1 for bright tissue, however much air the field of view holds.
+
+    The square root keeps a brain visible beside fat or a coil that is many times as bright.
+    """
+    dark, brightest = np.percentile(coarse[::2, ::2, ::2], [2, 99.5]).tolist()
+    bright = float(np.percentile(coarse[coarse >= min(dark + 0.2 * (brightest - dark), brightest)], 85))
+    return np.asarray(np.sqrt(((coarse - dark) / (bright - dark or 1)).clip(0, 2)))
+
+
+def _blank_slices(filled: np.ndarray, spacing: np.ndarray) -> int:
+    """The number of empty slices that lie between sections through the head, along the axis that has most."""
+    counts = []
+    for axis in range(3):
+        sample = filled[tuple(slice(None, None, 1 if each == axis else 3) for each in range(3))]
+        areas = np.count_nonzero(sample, axis=tuple({0, 1, 2} - {axis})) * 9 * np.delete(spacing, axis).prod()
+        sections = np.flatnonzero(areas > LEAST_SECTION_MM2)
+        counts.append(np.count_nonzero(areas[sections[0] : sections[-1]] == 0) if sections.size else 0)
+    return int(max(counts))
 
 
 def _dark_share(scan: Volume, filled: np.ndarray) -> float:
@@ -98,6 +115,7 @@ def _logits(coarse: np.ndarray, orientation: np.ndarray) -> np.ndarray:
     """The network's mean logits for the head and its mirror image.
 
     They are positive in the largest connected component of its answer, with the holes filled, and nowhere else.
+    What hangs on it by a thin bridge is left out.
     """
     from scipy import ndimage  # a fifth of a second that stripped scans need not wait
 
@@ -108,9 +126,10 @@ def _logits(coarse: np.ndarray, orientation: np.ndarray) -> np.ndarray:
     plain, mirrored = (_network().run(None, {"image": each.copy()})[0][0, 0] for each in (padded, padded[:, :, ::-1]))
     inner = tuple(slice(before, before + size) for (before, _), size in zip(padding, ras.shape, strict=True))
     logits = (plain + mirrored[::-1])[inner] / 2
-    pieces, count = ndimage.label(logits > 0)
+    pieces, count = ndimage.label(ndimage.binary_erosion(logits > 0, iterations=BRIDGE, border_value=1))
     if count:
-        solid = ndimage.binary_fill_holes(pieces == 1 + np.bincount(pieces.ravel())[1:].argmax())
+        core = pieces == 1 + np.bincount(pieces.ravel())[1:].argmax()
+        solid = ndimage.binary_fill_holes(ndimage.binary_dilation(core, iterations=2 * BRIDGE + 2, mask=logits > 0))
         logits = np.where(solid, 1, -1).astype(np.float32) * np.abs(logits)
     back = orientations.ornt_transform(orientations.axcodes2ornt("RAS"), orientation)
     return np.asarray(orientations.apply_orientation(logits, back))

@@ -43,11 +43,11 @@ class ClassMaps:
         """For each class, the sum of its pieces divided by `count`. It empties their lists, to spare memory."""
         return cls(shape, [_mean(each, count) if each else None for each in pieces])
 
-    def dense(self, channel: int) -> np.ndarray:
-        """The whole map of a class, given its output channel, which counts from 1."""
+    def dense(self, *channels: int) -> np.ndarray:
+        """The whole map of a class, or the sum of several, given their output channels, which count from 1."""
         values = np.zeros(self.shape, np.float32)
-        if part := self.parts[channel - 1]:
-            values[part.box] = part.values
+        for part in filter(None, (self.parts[channel - 1] for channel in channels)):
+            values[part.box] += part.values
         return values
 
     def at(self, voxels: np.ndarray) -> np.ndarray:

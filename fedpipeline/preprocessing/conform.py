@@ -16,6 +16,7 @@ from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.common_grid import on_first_grid
 from fedpipeline.preprocessing.intensities import scale_for_network, scale_t1
 from fedpipeline.preprocessing.resampling import Box, bounding_box, resample, sides
+from fedpipeline.preprocessing.shading import levelled
 from fedpipeline.tasks import Task
 
 RAS = orientations.axcodes2ornt("RAS")
@@ -35,6 +36,7 @@ class Geometry:
     extracted: bool  # whether a skull was removed
     scan_voxel_ml: float
     scan_extent: np.ndarray  # the sides, in mm, of all that the scan shows, a skull included
+    blank_slices: int  # inside what the scan shows
 
     @property
     def extent(self) -> np.ndarray:
@@ -77,9 +79,12 @@ def conform(scans: Sequence[Volume], task: Task) -> tuple[np.ndarray, Geometry]:
             f"{MAX_CONFORMED_VOXELS:,}. Crop it to what the model was trained on."
         )
     geometry = Geometry(
-        orientation, brain.shape, box, shape, spacing, found.extracted, scan.voxel_ml, found.scan_extent[along_ras]
+        *(orientation, brain.shape, box, shape, spacing),
+        *(found.extracted, scan.voxel_ml, found.scan_extent[along_ras], found.blank_slices),
     )
-    if task.scale_to_white_matter:
+    if task.level_shading:
+        channels = [levelled(geometry.crop(scan.voxels), brain[box], found.background, spacing)]
+    elif task.scale_to_white_matter:
         channels = [scale_t1(geometry.crop(scan.voxels), brain[box], found.background, task.scale_floor)]
     else:
         sequences = on_first_grid(task, scans, found.mask).items()

@@ -33,15 +33,20 @@ def scale_t1(voxels: np.ndarray, brain: np.ndarray, background: float, floor: fl
     """0 for background, and 1 at about white matter: the 90th percentile of what is over `floor` times that level."""
     image = voxels.astype(np.float32, order="C")
     values = image[brain]
-    darkest, dark, bright = np.percentile(values, [0, 10, 90], overwrite_input=True).tolist()
-    # An offset or a z-score has moved the scanner's zero; the darkest brain voxel stands in for it.
-    zero = 0.0 if (background == 0 and dark > 0) or darkest == bright else darkest
+    zero, bright = zero_and_bright(values, background)
     if floor:
         bright = float(np.percentile(values[values >= min(zero + floor * (bright - zero), bright)], 90))
     image -= zero
     image /= bright - zero or 1
     image[~brain] = 0
     return image.clip(0, T1_CEILING, out=image)
+
+
+def zero_and_bright(values: np.ndarray, background: float) -> tuple[float, float]:
+    """The value of no signal, and the 90th percentile, from the `values` of a brain. It reorders them."""
+    darkest, dark, bright = np.percentile(values, [0, 10, 90], overwrite_input=True).tolist()
+    # An offset or a z-score has moved the scanner's zero; the darkest brain voxel stands in for it.
+    return 0.0 if (background == 0 and dark > 0) or darkest == bright else darkest, bright
 
 
 def in_standard_units(scaling: Scaling, voxels: np.ndarray, brain: np.ndarray, path: Path) -> np.ndarray:

@@ -17,6 +17,16 @@ def bounding_box(mask: np.ndarray, margin: int = 0) -> Box:
     return tuple(box)
 
 
+def eroded(mask: np.ndarray) -> np.ndarray:
+    """A mask without the voxels that touch its outside. Importing SciPy for this would take longer than it does."""
+    inner = mask.copy()
+    for axis in range(mask.ndim):
+        source, target = np.moveaxis(mask, axis, 0), np.moveaxis(inner, axis, 0)
+        target[1:] &= source[:-1]
+        target[:-1] &= source[1:]
+    return inner
+
+
 def sides(box: Box) -> np.ndarray:
     return np.array([side.stop - side.start for side in box])
 

@@ -3,11 +3,14 @@
 import numpy as np
 
 from fedpipeline.preprocessing.conform import Geometry
+from fedpipeline.preprocessing.coverage import cut_problem, hole_problem
+from fedpipeline.preprocessing.orientation import orientation_problem
+from fedpipeline.preprocessing.resampling import eroded
 from fedpipeline.tasks import Task
 
 BRAIN_ML = (700, 2400)  # from a child's brain to a large adult's with a rim of CSF
-MOST_CUT_CM2 = 40  # such a cut takes about 1% of a brain; a tight crop only touches it
-LEAST_SMOOTHNESS = 0.3
+LEAST_ML_OF_A_PART = 350  # a brain that is cut off has more, and one whose header halves its size has less
+LEAST_SMOOTHNESS = 0.2
 LEAST_CONTRAST = 1.045
 LEAST_WHITE = 0.7  # in conformed intensity
 MOST_EVEN = 0.85  # of white matter: the darkest tenth of the core, which on a T1 is ventricles and sulci
@@ -28,9 +31,22 @@ def size_problem(ml: float) -> str | None:
     return f"the brain measures {ml:.0f} mL, but must have {low} to {high}. Check the voxel size in the header."
 
 
-def t1_problem(image: np.ndarray, geometry: Geometry) -> str | None:
-    """Why this is not a T1 of a whole brain, or None."""
-    return size_problem(brain_ml(image, geometry)) or _contrast_problem(image[0]) or _coverage_problem(image, geometry)
+def brain_problem(image: np.ndarray, geometry: Geometry, task: Task) -> str | None:
+    """Why this is not a whole brain that the task reads, or None. A cause comes before those that it may look like."""
+    brain, ml = image[0], brain_ml(image, geometry)
+    if count := geometry.blank_slices:
+        return f"it has {count} blank slice{'s' * (count > 1)} inside the brain. Export all slices again."
+    if not LEAST_ML_OF_A_PART <= ml <= BRAIN_ML[1]:
+        return size_problem(ml)
+    if _smoothness(brain) < LEAST_SMOOTHNESS:
+        return "it shows more noise than anatomy. Check the sequence, or repeat the scan."
+    return (
+        orientation_problem(brain, geometry.extent)
+        or cut_problem(brain, geometry)
+        or hole_problem(brain, geometry)
+        or size_problem(ml)
+        or (_t1_problem(brain) if task.scale_to_white_matter else None)
+    )
 
 
 def field_of_view_problem(geometry: Geometry, task: Task) -> str | None:
@@ -44,18 +60,7 @@ def field_of_view_problem(geometry: Geometry, task: Task) -> str | None:
     return f"it shows {shown} mm, but the model was trained on {low} to {high} mm. Give a scan of the same region."
 
 
-def _coverage_problem(image: np.ndarray, geometry: Geometry) -> str | None:
-    """A conformed brain has a margin around it, unless the field of view ends there."""
-    for axis in range(3):
-        pixels = max(np.count_nonzero(image[0].take(end, axis)) for end in (0, -1))
-        if (area := pixels * np.delete(geometry.conformed_spacing, axis).prod() / 100) > MOST_CUT_CM2:
-            return f"the scan ends inside the brain, across {area:.0f} cm². Slices are missing: export all of them."
-    return None
-
-
-def _contrast_problem(t1: np.ndarray) -> str | None:
-    if _smoothness(t1) < LEAST_SMOOTHNESS:
-        return "it shows noise, not anatomy. Check that it is a T1."
+def _t1_problem(t1: np.ndarray) -> str | None:
     outer, deep, core = _layers(t1)
     if not (outer.size and core.size):
         return "it is too thin to be a whole brain."
@@ -68,24 +73,23 @@ def _contrast_problem(t1: np.ndarray) -> str | None:
     return None
 
 
-def _smoothness(t1: np.ndarray) -> float:
+def _smoothness(brain: np.ndarray) -> float:
     """The correlation between voxels of the brain that lie two apart, along the axis where it is least."""
     correlations = []
     for axis in range(3):
-        coarse = np.moveaxis(t1[::2, ::2, ::2], axis, 0)
-        pairs = (coarse[1:] > 0) & (coarse[:-1] > 0)
+        rows = np.moveaxis(brain, axis, 0)[::2, ::4, ::4]
+        pairs = (rows[1:] > 0) & (rows[:-1] > 0)
         with np.errstate(all="ignore"):
-            correlations.append(np.corrcoef(coarse[1:][pairs], coarse[:-1][pairs])[0, 1] if pairs.sum() > 1 else 0)
+            correlations.append(np.corrcoef(rows[1:][pairs], rows[:-1][pairs])[0, 1] if pairs.sum() > 1 else 0)
     return float(np.nan_to_num(correlations).min())
 
 
 def _layers(t1: np.ndarray) -> list[np.ndarray]:
     """The tissue 3 to 9 voxels deep, mostly grey; all that is 12 to 24 deep, mostly white; and the core under that."""
-    coarse = t1[::3, ::3, ::3]
+    coarse = np.pad(t1[::3, ::3, ::3], 1)
     inside, depth = coarse > 0, np.zeros(coarse.shape, int)
-    for _ in range(9):  # peel it; importing SciPy would take longer
+    for _ in range(9):
         depth += inside
-        padded = np.pad(inside, 1)
-        inside = np.all([np.roll(padded, step, axis) for axis in range(3) for step in (-1, 0, 1)], 0)[1:-1, 1:-1, 1:-1]
+        inside = eroded(inside)
     layers = (depth >= 2) & (depth <= 3) & (coarse > DARK), (depth >= 5) & (depth <= 8), depth > 8
     return [coarse[layer] for layer in layers]

@@ -2,6 +2,7 @@
 
 import io
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import ValidationError
@@ -14,6 +15,7 @@ from fedpipeline.runs.recipe import Recipe
 from fedpipeline.runs.settings import SiteSettings
 from fedpipeline.runs.settings_file import read_file, with_inherited
 from fedpipeline.storage import AnyPath, folder_names, write_private
+from fedpipeline.tasks import TISSUE
 
 PORT = 8002
 AUTHORITY = ".authority"
@@ -31,7 +33,7 @@ def provision(file: AnyPath, *, host: str, out: AnyPath, port: int | None = None
         port: the one TCP port that the server listens on. The default is that of the kits in `out`, or 8002.
     """
     file, out = Path(file), Path(out)
-    settings = checked(with_inherited(read_file(file)), file)
+    settings = checked(with_inherited(_with_earlier_task(read_file(file), out / SERVER)), file)
     settings.require_enough_sites()
     recipe = Recipe(settings)  # it refuses what no party could run
     if port is None:
@@ -67,6 +69,15 @@ def provision(file: AnyPath, *, host: str, out: AnyPath, port: int | None = None
     if start:
         write_private(out / SERVER / FIRST_WEIGHTS, start)
     return [kit.folder for kit in kits]
+
+
+def _with_earlier_task(content: dict[str, Any], server: Path) -> dict[str, Any]:
+    """Kits that were made when three tissues were shipped keep that task, so that those handed out still join."""
+    earlier = read_file(file) if (file := server / "federation.yaml").is_file() else {}
+    fine_tuned = earlier.get("task") == TISSUE.name and "all_csf" not in earlier and (server / FIRST_WEIGHTS).exists()
+    if fine_tuned and content.get("start_from") == "shipped":
+        return {"task": TISSUE.name, "versions": {}} | content
+    return content
 
 
 def _first_weights(recipe: Recipe) -> bytes:

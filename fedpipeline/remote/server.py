@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedpipeline.datasets.planning import plan
-from fedpipeline.datasets.summaries import class_notes, class_problems
+from fedpipeline.datasets.summaries import class_notes, class_problems, csf_problems
 from fedpipeline.errors import InputError
 from fedpipeline.federation.progress import Progress
 from fedpipeline.federation.strategies.averaging import FedAvg, State
@@ -103,7 +103,7 @@ def _planned(
     transport.gather(None)
     task, summaries = settings.model_task(), {name: hello.summary for name, hello in transport.joined.items()}
     fine_tunes = (kit.folder / FIRST_WEIGHTS).exists()  # and so knows every class already
-    if not fine_tunes and (problems := list(class_problems(summaries, task))):
+    if problems := [*(() if fine_tunes else class_problems(summaries, task)), *csf_problems(summaries, task)]:
         transport.greet_with(refusal(" ".join(problems).removesuffix(".")))
         transport.close()
         time.sleep(1)  # for the last site to ask again, and hear why

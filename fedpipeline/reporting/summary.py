@@ -10,14 +10,18 @@ MOST_COLUMNS = 6  # with more classes, each gets a row instead
 
 
 def task_of_run(metrics: Mapping[str, Any]) -> Task:
-    return task_named(metrics["task"], classes=metrics["classes"])
+    return task_named(metrics["task"], classes=metrics["classes"], all_csf=metrics.get("all_csf"))
 
 
 def drawn_keys(metrics: Mapping[str, Any]) -> list[str]:
-    """The classes, and then the groups of them that some site was scored on."""
-    final = task_of_run(metrics).bundles[-1]
-    scored = (key for site in metrics["sites"].values() for key in site.get("federated", {}).get(final, {}))
-    return list(dict.fromkeys([*metrics["classes"], *(key[5:] for key in scored if key.startswith("dice_"))]))
+    """The classes, and then the groups of them that some site was scored on.
+
+    Structures are listed only if they were scored, since labels of tissues fine-tune them too.
+    """
+    task = task_of_run(metrics)
+    scored = (key for site in metrics["sites"].values() for key in site.get("federated", {}).get(task.bundles[-1], {}))
+    keys = [key.removeprefix("dice_") for key in scored if key.startswith("dice_")]
+    return list(dict.fromkeys([*(name for name in task.classes if name in keys or not task.tissues), *keys]))
 
 
 def columns(metrics: Mapping[str, Any]) -> dict[str, str]:

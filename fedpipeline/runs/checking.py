@@ -6,6 +6,7 @@ from pathlib import Path
 from fedpipeline.datasets.inspection import Check
 from fedpipeline.runs.federation_spec import FederationSpec
 from fedpipeline.storage import AnyPath
+from fedpipeline.tasks import SHIPPED_TASK
 
 
 def check(
@@ -23,6 +24,8 @@ def check(
     """
     path = Path(path)
     arguments = {"task": task, "channels": channels and list(channels), "classes": classes and list(classes)}
+    if task == SHIPPED_TASK.name and not path.is_file():
+        arguments["start_from"] = "shipped"  # so that the labels need not draw every structure
     file, sites = (path, {}) if path.is_file() else (None, {path.resolve().name: path})
     spec, inspection = FederationSpec.read(file, sites, arguments).inspected(everything=True)
     if file and not inspection.check.problems:

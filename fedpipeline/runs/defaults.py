@@ -53,6 +53,8 @@ def _with_channels_and_classes(given: dict[str, Any], task: Task) -> dict[str, A
     """Fill in the task's channels and classes, unless its bundles fix them, and what follows from their names."""
     if not task.fixed_classes:
         given = {"channels": dict(task.channels), "classes": list(task.classes) or None} | given
+    if task.tissues and isinstance(classes := given.get("classes"), list):
+        given = _with_classes_as_labels(given, [str(name).lower() for name in classes], task)
     if isinstance(classes := given.get("classes"), list):
         given = given | {"classes": as_fixed_classes(classes, task)}
         if "sided" in task.planned and any(side_of(str(name)) for name in classes):
@@ -61,6 +63,18 @@ def _with_channels_and_classes(given: dict[str, Any], task: Task) -> dict[str, A
         named = (f"{name} {rule[2]} {rule[3]}" for name in channels if str(name).lower() == rule[1])
         given.setdefault("rule", next(named, None))
     return given
+
+
+def _with_classes_as_labels(given: dict[str, Any], names: list[str], task: Task) -> dict[str, Any]:
+    """A model of structures keeps all of them, so `classes` only says what the sites' labels count from 1."""
+    given, sites = {key: value for key, value in given.items() if key != "classes"}, given.get("sites")
+    as_usual = names in (list(task.classes), [each.name for each in task.tissue_classes if each.name in names])
+    if as_usual or not isinstance(sites, dict):
+        return given
+    usual = {name: [value] if value > len(names) else [] for name, value in task.values.items()}
+    labels = {name: [number, *usual.get(name, ())] for number, name in enumerate(names, 1)}
+    filled = {name: {"labels": labels} | site if isinstance(site, dict) else site for name, site in sites.items()}
+    return given | {"sites": filled}
 
 
 def _in_words(problem: Mapping[str, Any]) -> str:

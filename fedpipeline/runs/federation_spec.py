@@ -68,8 +68,10 @@ def given_settings(file: Path | None, arguments: Mapping[str, Any]) -> dict[str,
 
     Without a file and a task, channels or classes that the default task has no room for make a custom one.
     """
-    content = (read_file(file) if file else {}) | {key: value for key, value in arguments.items() if value is not None}
-    content = with_inherited(content)
+    content = read_file(file) if file else {}
+    if arguments.get("start_from") not in (None, content.get("start_from")):
+        content.pop("versions", None)  # with another start, a run's record describes a new run
+    content = with_inherited(content | {key: value for key, value in arguments.items() if value is not None})
     if file or "task" in content:
         return content
     classes = as_fixed_classes(content.get("classes", DEFAULT_TASK.classes), DEFAULT_TASK)

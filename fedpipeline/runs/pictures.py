@@ -29,8 +29,8 @@ def pictures_of(run: Path, cohorts: Mapping[str, Cohort], pool: Executor) -> Pic
     for site, cohort in cohorts.items():
         for record in cohort.validate:
             subject = load_record(record, model.task)
-            as_drawn = np.array(subject.groups, np.uint8)
-            mask = as_drawn[restore(model.probabilities(subject.image, pool), subject.geometry)]
+            mask = restore(model.probabilities(subject.image, pool), subject.geometry)
+            mask = model.task.as_drawn(mask, subject.truth, subject.groups)
             marked = (mask > 0) | (subject.truth > 0)
             mask, truth = mask[marked], subject.truth[marked]
             channels = [each.channel for each in subject.drawn.values()]
@@ -44,8 +44,10 @@ def pictures_of(run: Path, cohorts: Mapping[str, Cohort], pool: Executor) -> Pic
     for rank, (dice, name, subject) in ({"Only": best} if best is worst else {"Best": best, "Worst": worst}).items():
         mask, values = model.probabilities(subject.image, pool).most_likely(subject.shape), model.task.mask_values
         scan = Volume(subject.image[0], np.diag([*subject.geometry.conformed_spacing, 1]), Path())
-        through = subject.label if subject.label.any() else mask
-        rows = three_planes(scan, [values[subject.label], values[mask]], through=through)
+        truth = subject.label
+        if subject.all_csf is not None:  # a label of tissues
+            values, mask = model.task.in_tissues(values), model.task.as_drawn(mask, truth, subject.groups)
+        rows = three_planes(scan, [values[truth], values[mask]], through=truth if truth.any() else mask)
         cases.append(Shown(f"{rank} case: {name}, mean Dice {dice:.3f}", {"truth": rows[0], "model": rows[1]}))
         if "threshnet" in model.task.bundles and not steps:
             steps = _steps(run, model, subject, mask)
@@ -66,6 +68,7 @@ def _steps(run: Path, model: Model, subject: Subject, refined: np.ndarray) -> li
     for _ in range(network.steps):
         actions = network.q_values(view, actions).argmax(3)
         masks.append(network.one_hot(network.threshold(shown / maximum, actions))[0].argmax(0).numpy())
-    spacing, values = np.delete(subject.geometry.conformed_spacing, AXIS[plane]), model.task.mask_values
-    masks.append(cut(refined, plane, index, window)[0])
+    spacing = np.delete(subject.geometry.conformed_spacing, AXIS[plane])
+    values = (model.task.tissues or model.task).mask_values
+    masks.append(np.array(model.task.tissue_channels)[cut(refined, plane, index, window)[0]])
     return [painted(grey / 1.15, values[mask], spacing) for mask in masks]

@@ -69,7 +69,7 @@ class Recipe:
     def unlearned_at_start(self) -> list[str]:
         """The classes that the model of `start_from` did not learn. They stay so until some scores say otherwise."""
         run = self.settings.start_from
-        return list(stored_bundle(run, self.final_name).task.unlearned) if run else []
+        return list(stored_bundle(run, self.final_name, self.task).task.unlearned) if run else []
 
     def own_models(self) -> Mapping[str, Models]:
         """The trained weights that sites bring with them."""

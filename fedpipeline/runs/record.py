@@ -27,6 +27,7 @@ class RunRecord:
             "simulated": False,
             "task": recipe.task.name,
             "classes": list(recipe.task.classes),
+            "all_csf": recipe.task.all_csf,
             "rule": recipe.task.rule,
             "unlearned": recipe.unlearned_at_start(),
             "sites": {},

@@ -60,6 +60,8 @@ class RunFolder:
             return settings
         stored = checked(read_file(file), file)
         silent = [*settings.unplanned, *(["quantitative"] if settings.quantitative is None else [])]
+        if (stored.start_from, settings.start_from) == ("shipped", "shipped") and stored.task != settings.task:
+            silent += ["task", "all_csf"]  # it began when other weights were shipped
         return settings.model_copy(update={name: getattr(stored, name) for name in silent})
 
     def is_over(self) -> bool:

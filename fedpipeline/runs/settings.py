@@ -147,6 +147,7 @@ class Settings(Section):
     batch_size: Annotated[Annotated[int, Field(ge=2, le=256)] | None, BUNDLES, SITES, INHERITED, SOME_TASKS] = None
     one_sided: Annotated[Words | None, BUNDLES, SITES, INHERITED, SOME_TASKS] = None
     sided: Annotated[bool | None, BUNDLES, SITES, INHERITED, SOME_TASKS] = None
+    all_csf: Annotated[bool | None, BUNDLES, SITES, INHERITED, MAY_CHANGE, SOME_TASKS] = None
     field_of_view: Annotated[Extents | None, BUNDLES, SITES, SOME_TASKS] = None
     least_ml: Annotated[dict[Word, NonNegativeFloat] | None, BUNDLES, SITES, SOME_TASKS] = None
     validate_every: Annotated[Count, SITES]
@@ -177,7 +178,7 @@ class Settings(Section):
         chosen = {"task_name": task.name, "rule": self.rule} | self.those(BUNDLES)
         if self.rounds:
             chosen["epochs"] = self.first_epochs + (self.rounds - 1) * self.local_epochs
-        return {name: BundleConfig.shipped(name, self.preset).having(**chosen) for name in task.bundles}
+        return {name: BundleConfig.shipped(name, self.preset, task.name).having(**chosen) for name in task.bundles}
 
     def model_task(self) -> Task:
         """The task, with these channels, classes and geometry."""
@@ -220,14 +221,16 @@ class Settings(Section):
             yield "`classes` must differ, in more than capitals, and omit the background."
         if any(name.startswith("label") for name in channels):
             yield "a channel's name cannot start with 'label'. Give the label's pattern as `label`."
-        if isinstance(self.label, dict) and set(self.label) != set(classes):
+        if isinstance(self.label, dict) and set(self.label) != set(classes) & set(
+            self.label if task.tissues else classes
+        ):
             yield f"`label` must be one pattern, or one for each of {classes}."
         if self.rule and not ((match := RULE.fullmatch(self.rule)) and match[1] in channels):
             yield f"`rule` is '{self.rule}', but must compare one of {channels} with a number, as in 'tmax > 6'."
         for key, known in (("quantitative", channels), ("one_sided", classes), ("least_ml", classes)):
             for name in (name for name in getattr(self, key) or () if name not in known):
                 yield f"`{key}` names '{name}', which is none of {known}."
-        known = [BACKGROUND, *([each.name for each in task.fixed_classes] or classes)]
+        known = [BACKGROUND, *([each.name for each in (*task.tissue_classes, *task.fixed_classes)] or classes)]
         for site, entry in self.sites.items():
             for name in (name for key in entry.labels or () for name in members_of(key) if name not in known):
                 yield f"sites.{site}: `labels` names '{name}', which is none of {known}."

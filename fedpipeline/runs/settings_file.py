@@ -8,6 +8,7 @@ import yaml
 from fedpipeline.errors import UsageError
 from fedpipeline.migration import migrated_settings
 from fedpipeline.runs.settings import FORMAT, Role, Settings
+from fedpipeline.tasks import SHIPPED_TASK, TISSUE
 
 MAX_BYTES = 2**20
 ADAPTED = "adapted"  # the folder of a run that holds a model for each site
@@ -96,6 +97,15 @@ def with_inherited(content: dict[str, Any]) -> dict[str, Any]:
     """Fill in what describes the model from the run that the federation starts from."""
     run = content.get("start_from")
     stored = stored_settings(run) if isinstance(run, Path) else {}
+    sites = content["sites"].values() if isinstance(content.get("sites"), dict) else ()
+    if "shipped" in (run, *(site.get("start_from") for site in sites if isinstance(site, dict))):
+        stored = {"task": SHIPPED_TASK.name} | stored
+        if "versions" not in content:  # a mean of trained and of random weights would be of no use
+            content = {"start_from": "shipped"} | content
+    # Labels of three tissues fine-tune the structures. A run's own record, with its `versions`, keeps its task.
+    as_tissue = content.get("task", TISSUE.name) == TISSUE.name
+    if as_tissue and stored.get("task") == SHIPPED_TASK.name and "versions" not in content:
+        content = {key: value for key, value in content.items() if key != "all_csf"} | {"task": SHIPPED_TASK.name}
     return {key: stored[key] for key in Settings.marked(Role.INHERITED) if key in stored} | content
 
 

@@ -5,21 +5,22 @@ from pathlib import Path
 
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.federation.strategies.averaging import State
-from fedpipeline.machine import shipped_bundle
+from fedpipeline.tasks import SHIPPED_TASK, Task
 from fedpipeline.training.bundle import Bundle, without_copy
+from fedpipeline.training.migration import ibsr_network
 from fedpipeline.training.weights import copy_of, load_weights
 
 
-def stored_bundle(run: Path | str, name: str) -> Bundle:
+def stored_bundle(run: Path | str, name: str, task: Task) -> Bundle:
     """A bundle of a run folder or, for "shipped", of the package."""
-    return Bundle(run / "bundles" / name if isinstance(run, Path) else shipped_bundle(name))
+    return Bundle(run / "bundles" / name) if isinstance(run, Path) else Bundle.shipped(name, "compact", task.name)
 
 
 def stored_state(run: Path | str, bundles: Mapping[str, Bundle], *, may_be_wider: bool) -> State:
     """The weights in a run folder or, for "shipped", in the package. They must fit `bundles`."""
     models, widths = {}, {}
     for name, bundle in bundles.items():
-        stored = stored_bundle(run, name)
+        stored = stored_bundle(run, name, bundle.task)
         if not (stored.root / "models/model.pt").is_file():
             raise UsageError(f"{run} holds no {name} weights. `start_from` takes a finished {bundle.task.name} run.")
         theirs, ours = ([list(task.channels), list(task.classes)] for task in (stored.task, bundle.task))
@@ -44,6 +45,9 @@ def stored_state(run: Path | str, bundles: Mapping[str, Bundle], *, may_be_wider
                     f"{run} has the {key} {found}, but this federation has {wanted}. Use the same settings. A network "
                     "that matching has grown can start only a whole federation, without `fedma` or secure aggregation."
                 )
-        network = load_weights(bundle.network(), stored.root / "models/model.pt")
+        if run == "shipped" and bundle.task.name != SHIPPED_TASK.name:
+            network = ibsr_network(name)
+        else:
+            network = load_weights(bundle.network(), stored.root / "models/model.pt")
         models[name] = copy_of(without_copy(network.state_dict()))
     return State(models=models, widths=widths)

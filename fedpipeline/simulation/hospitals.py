@@ -48,6 +48,7 @@ def subject_names(hospital: str, task: Task) -> list[str]:
 
 def require_simulated(task: Task) -> None:
     """Refuse a task whose channels or classes cannot be simulated."""
+    task = task.tissues or task
     stroke, kinds = _shows_stroke(task), {name: kind_of(name) for name in task.channels}
     sequences = ("dwi", "tmax", "ttp") if stroke else (T1.name,)
     unknown = [name for name, kind in kinds.items() if not kind or kind.name not in sequences]
@@ -58,7 +59,7 @@ def require_simulated(task: Task) -> None:
 
 def simulate_hospital(hospital: str, folder: Path, task: Task = TISSUE) -> Path:
     """Write one of `HOSPITALS` into `folder`, the same every time: T1s or, for other sequences, strokes."""
-    require_simulated(task)
+    require_simulated(task := task.tissues or task)
     write_text(folder / SIMULATED_MARK, "These scans and labels are simulated from the ICBM152 template.\n")
     scanner, stroke = HOSPITALS[hospital], _shows_stroke(task)
     spacing = np.multiply(scanner.spacing, 2 if stroke else 1)

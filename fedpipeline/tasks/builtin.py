@@ -7,12 +7,20 @@ from typing import Any
 
 from fedpipeline.errors import UsageError
 from fedpipeline.tasks.classes import LabelClass
+from fedpipeline.tasks.structures import OUTER_CSF, STRUCTURE_CLASSES, VENTRICLES, structures_of
 from fedpipeline.tasks.task import STORED_FIELDS, Checks, Task
 
 NO_WEIGHTS_HINT = (
     "For stroke or any other task, no weights are shipped: train some with `run-federation --task stroke` or "
     "`--task custom`, and pass --model."
 )
+
+ALL_CSF = LabelClass(name="csf", title="CSF", value=1, category="Tissue", concept="CerebrospinalFluid")
+GREY = LabelClass(name="gm", title="grey matter", value=2, category="Tissue", concept="GrayMatter", share=(0.25, 0.8))
+WHITE = LabelClass(
+    name="wm", title="white matter", value=3, category="Tissue", concept="WhiteMatter", share=(0.15, 0.6)
+)
+TRUE_TISSUES = (ALL_CSF, GREY, WHITE)  # darkest on T1 first
 
 TISSUE = Task(
     name="tissue",
@@ -21,29 +29,46 @@ TISSUE = Task(
     scale_to_white_matter=True,
     scale_floor=0.6,
     classes=("csf", "gm", "wm"),
-    fixed_classes=(  # darkest on T1 first
-        LabelClass(
-            name="csf",
-            title="ventricular CSF",
-            value=1,
-            category="Tissue",
-            concept="CerebrospinalFluid",
-            region="BrainVentricle",
-        ),
-        LabelClass(name="gm", title="grey matter", value=2, category="Tissue", concept="GrayMatter", share=(0.25, 0.8)),
-        LabelClass(
-            name="wm", title="white matter", value=3, category="Tissue", concept="WhiteMatter", share=(0.15, 0.6)
-        ),
-    ),
+    fixed_classes=(replace(ALL_CSF, title="ventricular CSF", region="BrainVentricle"), GREY, WHITE),
     sums={"whole_brain": ("csf", "gm", "wm")},
     voxel_size=(1.0, 1.0, 1.0),
     kept_voxel_sizes=((0.8, 1.2), (0.8, 1.6), (0.8, 1.2)),
-    checks=Checks(least_head_mm=140, whole_t1=True, least_confidence=0.75),
+    checks=Checks(least_head_mm=140, whole_brain=True, least_confidence=0.75),
     bundles=("threshnet", "refiner"),
     presets={
         "compact": {"strategy": "fedavg", "rounds": 60, "local_epochs": 1, "validate_every": 15},
         "paper": {"strategy": "fedavg", "rounds": 100, "local_epochs": 10, "validate_every": 1, "patience": 3},
     },
+    adapting_presets=("compact",),
+    planned=("all_csf",),
+)
+
+STRUCTURES = Task(
+    name="structures",
+    channels={"t1": None},
+    stand_ins=("t1c", "t2", "flair"),
+    hint=NO_WEIGHTS_HINT,
+    level_shading=True,
+    classes=[each.name for each in STRUCTURE_CLASSES],
+    fixed_classes=STRUCTURE_CLASSES,
+    tissue_classes=TRUE_TISSUES,
+    structure_classes=STRUCTURE_CLASSES,
+    all_csf=True,
+    sums={
+        "csf": structures_of("csf"),
+        "ventricular_csf": VENTRICLES,
+        "gm": structures_of("gm"),
+        "wm": structures_of("wm"),
+        "whole_brain": (*VENTRICLES, *structures_of("gm", "wm")),
+        "intracranial": structures_of("csf", "gm", "wm"),
+    },
+    shown="left_putamen",
+    need_skull=("csf", "intracranial", OUTER_CSF),
+    voxel_size=TISSUE.voxel_size,
+    kept_voxel_sizes=TISSUE.kept_voxel_sizes,
+    checks=Checks(least_head_mm=140, whole_brain=True, least_confidence=0.75),
+    bundles=TISSUE.bundles,
+    presets={"compact": TISSUE.presets["compact"]},
     adapting_presets=("compact",),
 )
 
@@ -87,15 +112,20 @@ CUSTOM = Task(
     ),
 )
 
-TASKS = {task.name: task for task in (TISSUE, STROKE, CUSTOM)}
-DEFAULT_TASK = TISSUE  # the one whose weights are shipped
+TASKS = {task.name: task for task in (TISSUE, STRUCTURES, STROKE, CUSTOM)}
+DEFAULT_TASK = TISSUE  # for training from random weights
+SHIPPED_TASK = STRUCTURES
 
 
 def task_named(name: str, **stored: Any) -> Task:
     """A built-in task, with a model's own `stored` fields. None leaves a field as the task has it."""
     if name not in TASKS:
         raise UsageError(f"The task is '{name}', but must be {task_names()}.")
-    return replace(TASKS[name], **{key: value for key, value in stored.items() if value is not None})
+    task = replace(TASKS[name], **{key: value for key, value in stored.items() if value is not None})
+    if task.all_csf and set(task.classes) <= {each.name for each in TRUE_TISSUES}:
+        # The whole brain takes in the ventricles, which these classes do not part from the other CSF.
+        return replace(task, fixed_classes=TRUE_TISSUES, sums=task.sums if task.structure_classes else {})
+    return task
 
 
 def task_names() -> str:

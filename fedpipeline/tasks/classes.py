@@ -26,11 +26,14 @@ CONCEPTS = {
     "brainstem": "BrainStem",
     "cerebellum": "Cerebellum",
     "(cerebral)?cortex": "CerebralCortex",
-    "lateralventricles?": "LateralVentricle",
+    "cerebellarcortex": "CerebellarCortex",
+    "accumbens": "NucleusAccumbens",
+    "ventraldc": "Diencephalon",
+    "(inferior)?lateralventricles?": "LateralVentricle",
     "thirdventricle": "ThirdVentricle",
     "fourthventricle": "FourthVentricle",
     "ventricles?": "BrainVentricle",
-    "csf": "CerebrospinalFluid",
+    "(outer)?csf": "CerebrospinalFluid",
     "gm|gr[ae]ymatter": "GrayMatter",
     "wm|(cerebral|cerebellar)?whitematter": "WhiteMatter",
 }
@@ -40,6 +43,7 @@ SYNONYMS = {
     "gm": r"gm|gr[ae]y(matter)?",
     "wm": r"wm|white(matter)?",
 }
+ABBREVIATIONS = ("csf", "dc")
 FIRST_COLOURS = ((86, 180, 233), (230, 159, 0), (0, 158, 115), (204, 121, 167), (240, 228, 66))  # colour-blind safe
 
 
@@ -53,6 +57,7 @@ class LabelClass:
         value: what a mask holds for it.
         category, concept, region: keywords of its SNOMED codes in pydicom, for a DICOM SEG.
         share: the least and the most of a brain that it can plausibly fill.
+        tissue: for a structure, the name of the tissue that it counts towards.
     """
 
     name: str
@@ -62,6 +67,7 @@ class LabelClass:
     concept: str
     region: str = "Brain"
     share: tuple[float, float] = (0, 1)
+    tissue: str | None = None
 
     @classmethod
     def named(cls, name: str, value: int) -> "LabelClass":
@@ -72,7 +78,7 @@ class LabelClass:
         else:
             category = "AnatomicalStructure"
             concept = next((keyword for words, keyword in CONCEPTS.items() if re.fullmatch(words, plain)), "Tissue")
-        return cls(name=name, title=name.replace("_", " "), value=value, category=category, concept=concept)
+        return cls(name=name, title=title_of(name), value=value, category=category, concept=concept)
 
     @property
     def colour(self) -> Colour:
@@ -86,6 +92,11 @@ def colour_of(value: int) -> Colour:
     # Steps of the golden ratio keep the hues of neighbouring values far apart.
     red, green, blue = colorsys.hsv_to_rgb(value * 0.618034 % 1, (0.9, 0.55, 0.75)[value % 3], (1.0, 0.8)[value % 2])
     return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def title_of(name: str) -> str:
+    """A name as users read it."""
+    return " ".join(word.upper() if word in ABBREVIATIONS else word for word in name.split("_"))
 
 
 def is_lesion(name: str) -> bool:

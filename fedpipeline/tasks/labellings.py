@@ -29,10 +29,13 @@ def groups_of(keys: Sequence[str], classes: Sequence[str]) -> tuple[int, ...]:
     return 0, *(channels.get(name, 0) for name in classes)
 
 
-def drawn_in(groups: Sequence[int], classes: Sequence[str]) -> dict[str, list[int]]:
-    """What labels with these `groups` show: each class, or group such as "a+b", with its output channels."""
-    members: dict[int, list[int]] = {}
+def merged_groups(groups: Sequence[int], merged: Sequence[int]) -> tuple[int, ...]:
+    """The groups of coarser classes, where `merged` gives each output channel's coarser one.
+
+    Coarser classes that share a group are one group, and those that share the background's are unknown.
+    """
+    joined = list(range(max(merged) + 1))
     for channel, group in enumerate(groups):
-        if group:
-            members.setdefault(group, []).append(channel)
-    return {"+".join(classes[channel - 1] for channel in channels): channels for channels in members.values()}
+        first, second = sorted((joined[merged[channel]], joined[merged[group]]))
+        joined = [first if each == second else each for each in joined]
+    return tuple(joined)

@@ -62,6 +62,19 @@ SEQUENCES = (
     SequenceKind("ct", "ct", scaling="quantitative"),
 )
 
+# The order of the tissues in the sequences that show a whole brain's anatomy.
+DARK_TO_BRIGHT = {
+    "t1": ("csf", "gm", "wm"),
+    "t1c": ("csf", "gm", "wm"),
+    "t2": ("wm", "gm", "csf"),
+    "flair": ("csf", "wm", "gm"),
+}
+
+
+def name_for_users(sequence: str) -> str:
+    """One of those sequences in a message."""
+    return "T1" if sequence == T1_WITH_CONTRAST.name else sequence.upper()
+
 
 def kind_of(channel: str) -> SequenceKind | None:
     """The sequence that a channel's name stands for, such as the T2 for `T2w`, or None for an unknown name."""

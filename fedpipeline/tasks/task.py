@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from fedpipeline.tasks.classes import LabelClass, mirror_partners, side_of
+from fedpipeline.tasks.classes import LabelClass, mirror_partners, side_of, title_of
 from fedpipeline.tasks.labellings import members_of
 from fedpipeline.tasks.sequences import Scaling, kind_of
+from fedpipeline.tasks.structures import OUTER_CSF
 
 FINE_TUNING_RATE = 0.2  # of the learning rate, where training starts from trained weights
 RULE = re.compile(r"\s*(\w+)\s*([<>])\s*([-−]?\d+(?:\.\d+)?)\s*s?\s*")
@@ -25,14 +26,14 @@ class Checks:
     Args:
         extent_mm: the shortest and the longest side of what a scan shows.
         least_head_mm: a head is refused if its longest side is shorter. None allows parts of heads.
-        whole_t1: whether the scan must be a T1 of a whole brain, and its label must show the tissues of one.
+        whole_brain: whether the scan must show a whole brain in its sequence's contrast, and its label the tissues.
         most_labelled: the largest share of the brain that all classes together may fill.
         least_confidence: the lowest mean probability of the winning class.
     """
 
     extent_mm: tuple[float, float] = (16, 512)
     least_head_mm: float | None = None
-    whole_t1: bool = False
+    whole_brain: bool = False
     most_labelled: float = 1.0
     least_confidence: float = 0.55
 
@@ -44,15 +45,19 @@ class Task:
     Channels:
         channels: each sequence's name and its file pattern, or None to find it by its name.
         fallback: the channels, of which any may be missing, and the classes of a folder that lacks the usual channels.
+        stand_ins: the sequences that may take the place of the one channel where a case lacks it, the best first.
         hint: what to tell a user who gives other sequences.
         quantitative: the channels whose scale is kept, besides the known maps.
         unknown_scaling: that of a channel whose name is no known sequence.
         scale_to_white_matter: whether the one channel is a T1 whose white matter is brought to 1.
         scale_floor: that scale ignores voxels under this share of the white matter, such as a rim of CSF.
+        level_shading: whether the one channel is freed of coil shading and scaled by its tissue, in any contrast.
 
     Classes:
         classes: their names, in the order of the model's output channels.
         fixed_classes: where the task has a fixed set, all of it. `classes` may then only leave some out.
+        tissue_classes, structure_classes: where structures count towards tissues, both sets. One is `fixed_classes`.
+        all_csf: whether the tissue `csf` is all of it, and not the ventricles alone. None leaves it to the labels.
         label: the label's file pattern, or one for each class, or None to find it by its name.
         smaller_mask_wins: where classes have a mask each and overlap. Otherwise the later class wins.
         one_sided: the classes that keep to one side of the head, though their names do not say so.
@@ -60,6 +65,8 @@ class Task:
         usual_rule: the default for it, where its channel is read.
         whole: the name of all classes together, where validation is to score that too.
         sums, ratios: further measurements: the classes that each adds up, or those above and below the line.
+        shown: the class that an overlay's planes pass through, if not the rarest.
+        need_skull: the measurements that mean nothing in a scan that came stripped.
 
     Geometry:
         voxel_size: in mm, along R, A and S. None keeps each scan's own.
@@ -87,14 +94,19 @@ class Task:
 
     channels: Mapping[str, str | None] = field(metadata=STORED)
     fallback: tuple[Sequence[str], Sequence[str]] | None = None
+    stand_ins: Sequence[str] = ()
     hint: str = "Give the sequences that this model reads."
     quantitative: Sequence[str] = field(default=(), metadata=STORED)
     unknown_scaling: Scaling = "weighted"
     scale_to_white_matter: bool = False
     scale_floor: float = field(default=0.0, metadata=STORED)
+    level_shading: bool = False
 
     classes: Sequence[str] = field(metadata=STORED)
     fixed_classes: Sequence[LabelClass] = ()
+    tissue_classes: Sequence[LabelClass] = ()
+    structure_classes: Sequence[LabelClass] = ()
+    all_csf: bool | None = field(default=None, metadata=STORED)
     label: str | Mapping[str, str] | None = field(default=None, metadata=STORED)
     smaller_mask_wins: bool = True
     one_sided: Sequence[str] = field(default=(), metadata=STORED)
@@ -103,6 +115,8 @@ class Task:
     whole: str | None = None
     sums: Mapping[str, Sequence[str]] = field(default_factory=dict)
     ratios: Mapping[str, tuple[Sequence[str], Sequence[str]]] = field(default_factory=dict)
+    shown: str = ""
+    need_skull: Sequence[str] = ()
 
     voxel_size: Sequence[float] | None = field(default=None, metadata=STORED)
     kept_voxel_sizes: Sequence[tuple[float, float]] | None = None
@@ -127,10 +141,66 @@ class Task:
         fixed = {each.name: each for each in self.fixed_classes}
         return {name: fixed.get(name) or LabelClass.named(name, value) for value, name in enumerate(self.classes, 1)}
 
+    @cached_property
+    def tissues(self) -> "Task | None":
+        """For a task of structures, the same with their tissues as its classes."""
+        return self._with_classes(self.tissue_classes)
+
+    @cached_property
+    def structures(self) -> "Task | None":
+        """For such a task of tissues, the same with their structures as its classes."""
+        return self._with_classes(self.structure_classes)
+
+    def _with_classes(self, other: Sequence[LabelClass]) -> "Task | None":
+        if not other or other is self.fixed_classes:
+            return None
+        return replace(self, classes=[each.name for each in other], fixed_classes=other, unlearned=())
+
+    @cached_property
+    def tissue_channels(self) -> tuple[int, ...]:
+        """For each output channel, that of the tissue that it counts towards. A class without one stands for itself."""
+        names = list((self.tissues or self).classes)
+        return 0, *(1 + names.index(each.tissue or each.name) for each in self.described.values())
+
+    def in_tissues(self, mask: np.ndarray) -> np.ndarray:
+        """A mask of structures with the values of their tissues. Any other mask stays as it is."""
+        if not self.tissues:
+            return mask
+        table = np.zeros(256, np.uint8)
+        table[self.mask_values] = self.tissues.mask_values[list(self.tissue_channels)]
+        return np.asarray(table[mask])
+
     def title(self, name: str) -> str:
         """A class, a group of classes or a measurement, as users read it."""
-        titles = {each.name: each.title for each in self.fixed_classes}
-        return " + ".join(titles.get(each, each.replace("_", " ")) for each in members_of(name))
+        titles = {each.name: each.title for each in (*self.tissue_classes, *self.fixed_classes)}
+        return " + ".join(titles.get(each) or title_of(each) for each in members_of(name))
+
+    def drawn_in(self, groups: Sequence[int]) -> dict[str, list[int]]:
+        """What labels with these `groups` show: each class, tissue or group such as "a+b", with its output channels."""
+        members: dict[int, list[int]] = {}
+        for channel, group in enumerate(groups):
+            if group:
+                members.setdefault(group, []).append(channel)
+        # A tissue keeps its name wherever the labels put the outer CSF.
+        tissues = {frozenset(self.sums[each.name]) - {OUTER_CSF}: each.name for each in self.tissue_classes}
+        named = [([self.classes[channel - 1] for channel in channels], channels) for channels in members.values()]
+        drawn = {tissues.get(frozenset(names) - {OUTER_CSF}) or "+".join(names): each for names, each in named}
+        return {name: drawn[name] for name in tissues.values() if name in drawn} | drawn
+
+    def as_drawn(self, predicted: np.ndarray, truth: np.ndarray, groups: Sequence[int]) -> np.ndarray:
+        """A mask of output channels, as the makers of the label `truth` with these `groups` would have drawn it.
+
+        Those who count sulcal CSF as grey matter leave the CSF around the brain as background.
+        """
+        drawn = np.array(groups, np.uint8)[predicted]
+        if outer := self.outer_csf_as_grey(groups):
+            drawn[(predicted == outer) & (truth == 0)] = 0
+        return np.asarray(drawn)
+
+    def outer_csf_as_grey(self, groups: Sequence[int]) -> int | None:
+        """The output channel of the outer CSF, if labels with these `groups` count it as grey matter."""
+        outer = self.classes.index(OUTER_CSF) + 1 if self.tissues else None
+        return outer if outer in self.drawn_in(groups).get("gm", ()) else None
 
     @property
     def values(self) -> dict[str, int]:

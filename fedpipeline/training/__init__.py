@@ -5,7 +5,7 @@ from fedpipeline.preprocessing.slices import Slicing
 from fedpipeline.training.entry_points import cohort_in, evaluate_stored, plan_from_data, report, scans_in, train_alone
 from fedpipeline.training.hardware import best_device, place
 from fedpipeline.training.loading import SliceLoader
-from fedpipeline.training.losses import CascadeDiceLoss, CascadePSPLoss, ManyClassLoss
+from fedpipeline.training.losses import CascadeDiceLoss, CascadePSPLoss, CascadeStructureLoss, ManyClassLoss
 from fedpipeline.training.migration import RandPatchd
 from fedpipeline.training.muon import Muon
 from fedpipeline.training.running_config import bundle_root
@@ -25,6 +25,7 @@ __all__ = [
     "BestThresholds",
     "CascadeDiceLoss",
     "CascadePSPLoss",
+    "CascadeStructureLoss",
     "CascadeTrainer",
     "ClassScores",
     "Conformd",

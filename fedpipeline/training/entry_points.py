@@ -20,6 +20,7 @@ from fedpipeline.reporting.learned import unlearned_classes, unlearned_notice
 from fedpipeline.simulation.hospitals import simulate_hospital
 from fedpipeline.storage import choose_run_folder
 from fedpipeline.tasks import Task
+from fedpipeline.tasks.task import FINE_TUNING_RATE
 from fedpipeline.training import label_server_training
 from fedpipeline.training.bundle import Bundle, complete, without_copy
 from fedpipeline.training.running_config import running_config, running_workflow
@@ -41,7 +42,7 @@ def cohort_in(dataset_dir: str | Path | None, task: Task) -> Cohort:
     if given := label_server_training.given_cohort(running_config()):
         return given
     cohort = find_cohort(folder := _folder(dataset_dir, task), task)
-    inspection = inspect({str(folder): cohort}, task).require_sound()
+    inspection = inspect({str(folder): cohort}, task, all_classes=not task.structure_classes).require_sound()
     _in_use[:] = inspection.subjects
     for note in inspection.check.notes:
         log.info(note)
@@ -111,6 +112,9 @@ def train_alone(
         if (out / "bundles").exists():
             raise UsageError(f"{out} already holds bundles. Give another --output_dir.")
         folder = out / "bundles" / name
+        if task.structure_classes:  # few sites have drawn them all, so the bundle's weights are the start
+            load_weights(trainer.network, Path(root, "models/model.pt"))
+            trainer.scale_rates(FINE_TUNING_RATE)
     trainer.run()
     scores, weights = report(evaluator, cohort), copy_of(trainer.network.state_dict())
     unlearned = unlearned_classes([scores | training_dice(evaluator, trainer.data_loader.subjects, scores)], task)
@@ -118,8 +122,8 @@ def train_alone(
         log.warning(unlearned_notice(unlearned, task))
     data = "simulated subjects" if cohort.simulated else "subjects"
     origin = f"Trained by this bundle's train.json on {len(trainer.data_loader.subjects)} {data}."
-    if served:
-        origin = f"{Bundle(folder).config('metadata')['data_source']} Then, in MONAI Label: {origin}"
+    if served or task.structure_classes:
+        origin = f"{Bundle(Path(root)).config('metadata')['data_source']} Then{', in MONAI Label' * served}: {origin}"
     bundle = Bundle(Path(root), {key: value for key, value in running.items() if key not in OF_ONE_CALL})
     bundle.write(folder, weights, origin=origin, scores=scores, unlearned=unlearned)
     if name == "threshnet":
@@ -133,7 +137,8 @@ def _refresh_refiner(threshnet: Bundle, weights: Mapping[str, Any], out: Path, o
     if not (refiner.root / "models/model.pt").is_file():
         return
     ours, theirs = threshnet.config("inference"), refiner.config("inference")
-    if (ours["sizes"], ours["classes"]) == (theirs["threshnet_sizes"], theirs["classes"]):
+    tissues = list((refiner.task.tissues or refiner.task).classes)
+    if (ours["sizes"], ours["classes"]) == (theirs["threshnet_sizes"], tissues):
         models = {"threshnet": dict(weights), "refiner": without_copy(read_tensors(refiner.root / "models/model.pt"))}
         origin = f"The refiner: {refiner.config('metadata')['data_source']} Its ThreshNet was replaced: {origin}"
         refiner.write(out, complete("refiner", models), origin=origin, scores={}, unlearned=refiner.task.unlearned)

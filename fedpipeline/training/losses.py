@@ -59,6 +59,22 @@ class ManyClassLoss(nn.Module):
         return self.dice * (1 - dice).sum() / max(len(dice), 1) - (right + LEAST_PROBABILITY).log().mean()
 
 
+class CascadeStructureLoss(nn.Module):
+    """`ManyClassLoss` at stride 1, and `coarse` times each coarser cross-entropy with the label at its centres."""
+
+    def __init__(self, *, coarse: float, dice: float) -> None:
+        super().__init__()
+        self.coarse, self.full = coarse, ManyClassLoss(dice=dice)
+
+    def forward(self, outputs: Sequence[Tensor], label: Tensor) -> Tensor:
+        loss: Tensor = self.full(outputs[-1], label)
+        for logits in outputs[:-1]:
+            stride = label.shape[1] // logits.shape[2]
+            centres = label[:, stride // 2 :: stride, stride // 2 :: stride]
+            loss = loss + self.coarse * F.cross_entropy(logits.float(), centres.long())
+        return loss
+
+
 class CascadePSPLoss(nn.Module):
     """The published loss. Every output is enlarged to the label's size first."""
 

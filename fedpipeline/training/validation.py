@@ -18,7 +18,6 @@ from fedpipeline.preprocessing.slices import Slicing, stacked
 from fedpipeline.reporting.learned import FOUND, ON_TRAINING
 from fedpipeline.reporting.metrics import mean_scores, overlap_scores
 from fedpipeline.tasks import Task
-from fedpipeline.tasks.labellings import drawn_in
 from fedpipeline.training.trainers.rewards import best_actions, slice_tallies
 from fedpipeline.training.transforms.whole_scans import Item
 
@@ -153,8 +152,10 @@ def _scores_as_drawn(
 ) -> dict[str, dict[str, float]]:
     """The overlap scores of what the subject's label shows. `mask` holds the `values` of the output channels."""
     marked = (mask > 0) | (truth > 0)  # the rest is only counted, which matters with many classes
-    predicted, true = mask[marked], truth[marked]
+    task, channels = subject.files.task, np.zeros(values.max() + 1, np.uint8)
+    channels[values], true = np.arange(len(values)), truth[marked]
+    predicted = task.as_drawn(channels[mask[marked]], true, subject.groups)
     return {
-        key: overlap_scores(np.isin(predicted, values[channels]), true == channels[0], voxels=mask.size)
-        for key, channels in drawn_in(subject.groups, subject.files.task.classes).items()
+        key: overlap_scores(predicted == channel, true == channel, voxels=mask.size)
+        for key, (channel, *_) in task.drawn_in(subject.groups).items()
     }

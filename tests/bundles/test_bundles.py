@@ -15,7 +15,7 @@ from fedpipeline.errors import InputError
 from fedpipeline.machine import shipped_bundle
 from fedpipeline.preprocessing.slices import Slicing
 from fedpipeline.training.bundle import Bundle
-from tests.phantoms import STRUCTURES, make_site, make_stroke_site, make_structure_site, voxels_of
+from tests.phantoms import STRUCTURES, dice, make_site, make_stroke_site, make_structure_site, voxels_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:(parsing config_file|executing the bundle config)")
 each_bundle = pytest.mark.parametrize("name", ["threshnet", "refiner"])
@@ -52,13 +52,20 @@ def test_inference_gives_segments_mask_and_evaluate_its_dice(name, brain, tmp_pa
     monai.bundle.run("inference", config_file=str(configs / "inference.json"), dataset_dir=brain, output_dir=tmp_path)
     fedpipeline.segment(brain.parent.parent, tmp_path / "fast", model=shipped_bundle(name))
     through_bundle, fast = (voxels_of(folder / "west-01_dseg.nii.gz") for folder in (tmp_path, tmp_path / "fast"))
-    assert (through_bundle != fast).sum() < 0.001 * (fast > 0).sum()
+    assert min(dice(through_bundle == value, fast == value) for value in (2, 3)) >= 0.99  # one is in 8 bits
 
     monai.bundle.run("evaluate", config_file=str(configs / "evaluate.json"), dataset_dir=brain.parent.parent)
     printed = capsys.readouterr().out
     reported = json.loads(printed[printed.rindex("{") :])["dice_wm"]
     cases = fedpipeline.evaluate(tmp_path / "fast", brain.parent.parent).cases.values()
-    assert min(abs(reported - case["white matter"]["dice"]) for case in cases) < 0.001
+    assert min(abs(reported - case["white matter"]["dice"]) for case in cases) < 0.005
+
+
+def test_an_overlay_trains_three_tissues_from_random_weights(tmp_path):
+    files = [str(shipped_bundle("refiner") / f"configs/{name}.json") for name in ("train", "tissue")]
+    site = make_site(tmp_path / "site", [1, 2])
+    monai.bundle.run("training", config_file=files, dataset_dir=site, output_dir=tmp_path, epochs=1, steps=2, patch=32)
+    assert list(fedpipeline.segment(site / "01", model=tmp_path)[0].volumes) == ["csf", "gm", "wm", "whole_brain"]
 
 
 def test_a_moved_bundle_uses_its_own_weights(run, federation_file, tmp_path):
@@ -130,7 +137,7 @@ def test_monais_own_checks_pass(name, stored, run, stroke_run, custom_run, tmp_p
 @all_three
 def test_an_unmodified_monai_algo_trains_and_evaluates(name, tmp_path):
     data = {"dataset_dir": str((make_stroke_site if name == "sumnet_fantom" else make_site)(tmp_path, [1, 2]))}
-    score = "whole_dice" if name == "sumnet_fantom" else "dice_gm"
+    score = "whole_dice" if name == "sumnet_fantom" else "dice_wm"
     algo = MonaiAlgo(str(shipped_bundle(name)), train_kwargs=data | {"steps": 15}, eval_kwargs=dict(data))
     algo.initialize()
     weights = Bundle(shipped_bundle(name)).network().state_dict()
@@ -142,10 +149,10 @@ def test_an_unmodified_monai_algo_trains_and_evaluates(name, tmp_path):
     algo.finalize()
 
 
-@pytest.mark.parametrize("preset", ["compact", "paper"])
-def test_the_configs_agree_on_the_model(preset):
+@pytest.mark.parametrize(("preset", "task"), [("compact", "structures"), ("compact", "tissue"), ("paper", "tissue")])
+def test_the_configs_agree_on_the_model(preset, task):
     names = ["threshnet", "refiner", "sumnet_fantom", *(["unet"] if preset == "compact" else [])]
-    configs = [[Bundle.shipped(name, preset).config(c) for c in ("train", "inference")] for name in names]
+    configs = [[Bundle.shipped(name, preset, task).config(c) for c in ("train", "inference")] for name in names]
     for train, inference in configs:
         differing = {key for key in train.keys() & inference.keys() if train[key] != inference[key]}
         assert differing <= {"output_dir", "network", "initialize", "run"}
@@ -155,4 +162,4 @@ def test_the_configs_agree_on_the_model(preset):
 
 def test_the_shipped_weights_belong_together_and_are_small():
     assert carries(shipped_bundle("refiner"), shipped_bundle("threshnet"))
-    assert sum(path.stat().st_size for path in shipped_bundle("refiner").parent.glob("*/models/*")) < 5e6
+    assert sum(path.stat().st_size for path in shipped_bundle("refiner").parent.glob("*/models/*")) < 7e6

@@ -45,7 +45,7 @@ def moved_label(site):
         (GOOD + "task: stroke\npreset: papr", None, 2, "'compact' or 'paper'"),
         (GOOD + "task: stroke\nstrategy: fedma\npatience: 2", None, 2, "cannot stop early"),
         ("sites:\n  north: {path: north, start_from: run}", None, 2, "that a site starts from"),
-        (GOOD + "task: tisue", None, 2, "must be tissue, stroke or custom"),
+        (GOOD + "task: tisue", None, 2, "must be tissue, structures, stroke or custom"),
         (GOOD + "task: custom", None, 2, "needs `classes`"),
         (GOOD + "task: custom\nclasses: [a]\npreset: paper", None, 2, "has no `paper` preset"),
         (GOOD + "task: custom\nclasses: [a]\nquantitative: [adc]", None, 2, "`quantitative` names 'adc'"),

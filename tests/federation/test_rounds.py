@@ -14,7 +14,7 @@ from fedpipeline.federation.site import AbortedError, Site
 from fedpipeline.federation.strategies.averaging import Alone, FedAvg, State
 from fedpipeline.tasks import TISSUE
 from fedpipeline.training.bundle import Bundle, without_copy
-from fedpipeline.training.weights import read_tensors
+from fedpipeline.training.migration import ibsr_network
 from tests.phantoms import make_site
 
 pytestmark = pytest.mark.filterwarnings("ignore:executing the bundle config")
@@ -131,7 +131,7 @@ def test_patience_stops_a_run_whose_loss_no_longer_falls(loop, losses, played):
 def test_a_validation_that_was_cut_short_leaves_no_stale_scores(tmp_path):
     cohort, bundle = find_cohort(make_site(tmp_path, [0, 1]), TISSUE), BUNDLES["threshnet"]
     site = Site("a", {"threshnet": bundle}, cohort, seed=0, local_epochs=1, folder=tmp_path / "state")
-    trained = read_tensors(bundle.root / "models/model.pt")
+    trained = ibsr_network("threshnet").state_dict()
 
     def dice(factor):
         models = {"threshnet": {name: factor * value for name, value in trained.items()}}

@@ -30,7 +30,7 @@ def test_a_rerun_skips_what_is_done_and_keeps_corrections(brain, tmp_path, cli):
     nib.Nifti1Image(voxels_of(first.mask).clip(0, 2), mask.affine, mask.header).to_filename(first.mask)
     corrected = first.mask.read_bytes()
     assert fedpipeline.segment(scan, out)[0].volumes["wm"] == 0
-    assert "was edited" in fedpipeline.segment(scan, out, model=shipped_bundle("threshnet"))[0].problem
+    assert "was edited" in fedpipeline.segment(scan, first.mask, model=shipped_bundle("threshnet"))[0].problem
     assert first.mask.read_bytes() == corrected
 
 
@@ -66,7 +66,7 @@ def test_probabilities_and_an_overlay_come_on_request_and_are_not_taken_for_scan
     fedpipeline.segment(tmp_path, tmp_path)
     [result] = fedpipeline.segment(tmp_path, tmp_path, overlay=True, probabilities=True)
     maps = np.stack([voxels_of(tmp_path / f"01_label-{name}_probseg.nii.gz") for name in ("csf", "gm", "wm")])
-    assert (np.argmax([1 - maps.sum(0), *maps], 0) != voxels_of(result.mask)).mean() < 1e-4
+    assert (np.argmax([1 - maps.sum(0), *maps], 0) != voxels_of(result.mask)).mean() < 5e-4  # by structure
     assert np.ptp(np.asarray(Image.open(tmp_path / "01_dseg.png")), axis=2).max() > 50  # in colour
     assert [each.skipped for each in fedpipeline.segment(tmp_path, tmp_path, probabilities=True)] == [True]
 

@@ -44,7 +44,7 @@ def test_a_head_gives_the_mask_of_its_brain_and_can_be_trained_on(brain, head, t
     whole, bare = fedpipeline.segment([head, stripped], tmp_path)
     assert whole.problem is None
     assert_alike(whole, bare)
-    assert np.count_nonzero(voxels_of(whole.mask)[~ndimage.binary_dilation(voxels_of(stripped), iterations=4)]) < 50
+    assert np.count_nonzero(voxels_of(whole.mask)[~ndimage.binary_dilation(voxels_of(stripped), iterations=4)] > 1) < 50
     checked = fedpipeline.check(head.parent)
     assert (checked.problems, checked.cases[0].skull) == ([], True)
 

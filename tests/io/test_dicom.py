@@ -73,7 +73,7 @@ def test_a_series_gives_the_mask_of_its_nifti_and_a_seg_that_holds_it(tmp_path, 
     np.testing.assert_array_equal(found, mask)
     assert seg.ReferencedSeriesSequence[0].SeriesInstanceUID == "1.2.3.1"
     assert [(s.SegmentLabel, s.SegmentedPropertyTypeCodeSequence[0].CodeValue) for s in seg.SegmentSequence] == [
-        ("ventricular CSF", "65216001"),
+        ("CSF", "65216001"),
         ("grey matter", "389081007"),
         ("white matter", "389080008"),
     ]
@@ -196,7 +196,7 @@ def test_the_magnitude_frames_of_a_file_are_taken_and_get_a_seg(tmp_path, compon
     dataset.NumberOfFrames, dataset.PixelData = 2 * len(phases), dataset.PixelData + bytes(len(dataset.PixelData))
     dataset.save_as(file)
     [result] = fedpipeline.segment(tmp_path / "01", tmp_path / "out")
-    assert pydicom.dcmread(*result.others).pixel_array.sum() == np.count_nonzero(voxels_of(result.mask)) > 0
+    assert pydicom.dcmread(result.others[0]).pixel_array.sum() == np.count_nonzero(voxels_of(result.mask)) > 0
 
 
 def test_a_seg_never_replaces_a_slice(tmp_path):

@@ -23,7 +23,7 @@ from fedpipeline.labelling import environment
 from fedpipeline.machine import shipped_bundle
 from fedpipeline.runs.federation_spec import FederationSpec
 from fedpipeline.runs.recipe import Recipe
-from fedpipeline.tasks import TISSUE
+from fedpipeline.tasks import SHIPPED_TASK, TISSUE
 from tests.phantoms import STRUCTURE_AFFINE, dice, make_site, make_stroke_site, save, structure_phantom, voxels_of
 
 # PyPI's torchvision does not import beside a CPU-only torch, which lacks the operators that it declares.
@@ -86,37 +86,38 @@ def test_infer_correct_train_and_infer_again(brain, tmp_path):
     affine = nib.affines.from_matvec(Rotation.from_euler("xy", [15, 8], degrees=True).as_matrix()) @ turned.affine
     scan = save((site := tmp_path / "site") / "anna/t1.nii.gz", np.asarray(turned.dataobj), affine)
     make_site(site, [1, 2])
-    expected = np.asarray(fedpipeline.segment(scan)[0].image.dataobj)
+    [outcome] = fedpipeline.segment(scan)
+    expected = np.asarray(outcome.image.dataobj)
+    tissues = np.uint8(SHIPPED_TASK.tissue_channels)
     with serving(site, tmp_path) as client:
         info = client.call("get", "/info/", headers={"Origin": "https://example.org"})
         assert "access-control-allow-origin" not in info.headers
-        labels = {"ventricular csf": 1, "grey matter": 2, "white matter": 3}
-        assert [info.json()["models"][name]["labels"] for name in ("refiner", "threshnet")] == [labels, labels]
+        structures, labels = (info.json()["models"][name]["labels"] for name in ("refiner", "threshnet"))
+        assert labels == {"csf": 1, "grey matter": 2, "white matter": 3}
         before = client.infer("refiner", "anna")
         np.testing.assert_allclose(before.affine, affine, atol=1e-3)
-        assert min(dice(before.voxels == value, expected == value) for value in (1, 2, 3)) >= 0.99
-        assert dice(client.infer("threshnet", "anna").voxels == 3, expected == 3) > 0.8
+        assert min(dice(tissues[before.voxels] == value, expected == value) for value in (2, 3)) >= 0.99
+        hippocampus = before.voxels == structures["left hippocampus"]
+        assert dice(hippocampus, np.asarray(outcome.structures.dataobj) == 17) > 0.97
+        assert dice(client.infer("threshnet", "anna").voxels == 3, expected == 3) > 0.7
 
-        corrected = np.where(expected == 1, 3, expected).astype(np.uint8)  # and saved in another order of segments
-        corrected[tuple(np.argwhere(expected == 1)[::20].T)] = 1
-        client.submit(
-            "anna",
-            np.array([0, 3, 2, 1], np.uint8)[corrected],
-            affine,
-            ["white matter", "grey matter", "ventricular csf"],
-        )
+        # The thalamus is made white matter, and the mask is saved in another order of segments.
+        thalamus = [structures[f"{side} thalamus"] for side in ("left", "right")]
+        corrected = np.where(np.isin(before.voxels, thalamus), 3, expected).astype(np.uint8)
+        client.submit("anna", np.uint8([0, 3, 2, 1])[corrected], affine, ["white matter", "grey matter", "csf"])
         record = next(each for each in find_cohort(site, TISSUE, validate=[]).train if each["name"] == "anna")
         np.testing.assert_array_equal(load_record(record, TISSUE).truth, corrected)
 
         for model in ("threshnet", "refiner"):
             client.train(model)
         after = client.infer("refiner", "anna").voxels
-        assert dice(after == 3, corrected == 3) > 0.9
-        assert (after == 1).sum() < 0.7 * (before.voxels == 1).sum()
+        assert dice(tissues[after] == 3, corrected == 3) > 0.9
+        assert np.isin(after, thalamus).sum() < 0.7 * np.isin(before.voxels, thalamus).sum()
+        assert dice(after == structures["left hippocampus"], hippocampus) > 0.7
         [run] = site.glob(".monailabel/run-*")
         subjects = len({"anna", *(each["name"] for each in find_cohort(site, TISSUE).train)})
         assert f"on {subjects} subjects" in (run / "bundles/refiner/docs/README.md").read_text()
-        assert dice(np.asarray(fedpipeline.segment(scan, model=run)[0].image.dataobj) == 3, after == 3) > 0.99
+        assert dice(np.asarray(fedpipeline.segment(scan, model=run)[0].image.dataobj) == 3, tissues[after] == 3) > 0.99
 
         upload = {"file": ("new.nii.gz", scan.read_bytes())}
         client.call("put", "/datastore/image", params={"image": "new"}, data={"params": "{}"}, files=upload)

@@ -66,7 +66,7 @@ def test_a_dry_run_shows_the_messages_and_writes_nothing(stroke_file, tmp_path, 
 
 def test_a_site_takes_no_expression_from_the_server_and_sends_no_free_text():
     own = checked({"sites": {"north": {}}}, "kit")
-    assert with_servers_choice(own, {"rounds": 3}).rounds == 3
+    assert with_servers_choice(own, {"rounds": 3, "all_csf": False}).rounds == 3
     with pytest.raises(UsageError, match="steps"):
         with_servers_choice(own, {"steps": "$1+1"})
     for payload, side in ((encode(Poll.model_construct(holds="/ward7/Smith")), FromSite), (b"text", FromServer)):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -35,6 +36,12 @@ assert "release" in fedpipeline.__file__
 for task in ("tissue", "stroke"):
     fedpipeline.run_federation(f"{task}.yaml", out=f"{task}-run", progress=CopyUnfinished())
     fedpipeline.segment(f"{task}/01", f"{task}-mask.nii.gz", model=f"{task}-run")
+fedpipeline.segment("tissue", "masks")
+if fedpipeline.__version__ >= "0.2":
+    task = "tuning"
+    fedpipeline.run_federation("tissue.yaml", start_from="shipped", out="tuning-run", progress=CopyUnfinished())
+    open("kits.yaml", "w").write("start_from: shipped\\nsites: {a: tissue}")
+    fedpipeline.provision("kits.yaml", host="localhost", out="kits")
 """
 
 
@@ -79,6 +86,26 @@ def test_a_stored_run_segments_fine_tunes_and_resumes(written, task, tmp_path):
         each["seconds"] for each in before["rounds"][:2]
     ]
     assert score(resumed.metrics, task) > score(before, task) - 0.05
+
+
+def test_a_run_that_began_from_the_weights_shipped_then_is_finished_with_them(written):
+    if not (unfinished := written / "tuning-unfinished").exists():
+        pytest.skip("this release could not fine-tune")
+    resumed = fedpipeline.run_federation(written / "tissue.yaml", start_from="shipped", out=unfinished)
+    before = json.loads((written / "tuning-run/metrics.json").read_text())
+    assert resumed.metrics["classes"] == before["classes"]
+    assert score(resumed.metrics, "tissue") > score(before, "tissue") - 0.05
+
+    server, _ = fedpipeline.provision(written / "kits.yaml", host="localhost", out=written / "kits")
+    assert "task: tissue" in (server / "federation.yaml").read_text()  # as in the kits that were handed out
+
+
+def test_an_earlier_table_of_volumes_is_kept_and_not_mixed_with_the_new_rows(written, brain, tmp_path, cli):
+    masks = shutil.copytree(written / "masks", tmp_path / "masks")
+    assert "volumes-earlier.csv" in cli("segment", brain, "--out", masks).stdout
+    assert (masks / "volumes-earlier.csv").read_bytes() == (written / "masks/volumes.csv").read_bytes()
+    assert [line.split(",")[0] for line in (masks / "volumes.csv").read_text().splitlines()] == ["case", "west-01"]
+    assert "ventricular CSF" in fedpipeline.evaluate(masks / "01_dseg.nii.gz", written / "tissue").mean
 
 
 def test_weights_are_not_fine_tuned_on_another_scale_than_they_know(written, tmp_path):

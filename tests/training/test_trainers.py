@@ -67,7 +67,7 @@ def test_batch_norm_settles_while_the_weights_go_on_learning(cohort, monkeypatch
     workflow = Bundle.shipped("refiner", "compact").having(cohort=cohort, epochs=4, steps=2, patch=16).workflow()
     workflow.initialize()
     if trained:
-        load_weights(workflow.trainer.network, shipped_bundle("refiner") / "models/model.pt")
+        load_weights(workflow.trainer.network, shipped_bundle("refiner") / "models/tissue.pt")
     norm, history = workflow.trainer.network.up1.merge[1], []
     workflow.trainer.add_event_handler(
         Events.EPOCH_COMPLETED, lambda: history.append((norm.running_mean.sum().item(), norm.weight.sum().item()))

@@ -13,7 +13,7 @@ from fedpipeline.training.trainers.base import SliceTrainer
 
 
 class CascadeTrainer(SliceTrainer):
-    """With `recycle`, a step runs one to three passes and learns from the last alone. They share their weights."""
+    """With `recycle`, a step runs any number of the passes and learns from the last alone. They share their weights."""
 
     network: Refiner
 
@@ -26,9 +26,9 @@ class CascadeTrainer(SliceTrainer):
             masks = self.network.coarse_masks(batch["image"], batch["view"], batch["maximum"])
         with autocast(self.state.device):
             if self.recycle:
-                passes = int(torch.randint(1, 4, (), generator=self.generator))
+                passes = int(torch.randint(1, self.network.passes + 1, (), generator=self.generator))
                 outputs = self.network.cascade(batch["image"], masks, passes, detached=True)[-3:]
             else:
-                outputs = self.network.cascade(batch["image"], masks)
+                outputs = self.network.cascade(batch["image"], masks, self.network.passes)
         loss: Tensor = self.loss_function([as_drawn(each, batch["groups"]) for each in outputs], batch["label"])
         return loss + self.forgetting(outputs[-1], batch)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fedpipeline.datasets.cases import case_name
 from fedpipeline.datasets.cohort import load_record, scans_of
+from fedpipeline.datasets.served_scans import served_sequence
 from fedpipeline.errors import InputError
 from fedpipeline.inference.outputs import Destination, Prediction
 from fedpipeline.io.volume import read_volume
@@ -91,11 +92,12 @@ class SaveMaskd(TaskTransform):
 
     def __call__(self, data: Item) -> Item:
         scan, image = data["scan"], np.asarray(data["image"])
-        prediction = Prediction(self.task, scan, image, data["geometry"], data["probabilities"], data["pred"])
+        sequence = served_sequence(data["sources"][0], self.task)
+        prediction = Prediction(self.task, scan, sequence, image, data["geometry"], data["probabilities"], data["pred"])
         if "image_path" in data:
             return data | _for_monai_label(prediction)
         case = data.get("name") or case_name(scan.path)
-        outcome = Destination(self.output_dir, self.task).store(case, data["sources"], lambda: prediction)
+        outcome = Destination(self.output_dir, self.task).store(case, data["sources"], sequence, lambda: prediction)
         if outcome.problem:
             raise InputError(
                 f"{outcome.mask} failed its quality check: {outcome.problem}" if outcome.mask else outcome.problem
@@ -105,9 +107,8 @@ class SaveMaskd(TaskTransform):
 
 def _for_monai_label(prediction: Prediction) -> Item:
     """It names values by their output channel, and passes `result` on to the client."""
-    outcome = prediction.in_memory("")
     return {
         "pred": np.searchsorted(prediction.task.mask_values, prediction.mask).astype(np.uint8)[None],
         "image_meta_dict": {"original_affine": prediction.scan.affine_mm},
-        "result": {"volumes": outcome.volumes, "quality": outcome.problem or "ok"},
+        "result": {"volumes": prediction.volumes, "quality": prediction.problem or "ok"},
     }
