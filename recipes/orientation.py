@@ -14,6 +14,7 @@ from fedpipeline.preprocessing.resampling import bounding_box, resample, sides
 from fedpipeline.preprocessing.shading import levelled
 from recipes.fitting import export, fitted
 from recipes.synthesis.chance import Chance
+from recipes.workers import in_workers
 
 VOXEL_MM = 4  # of the copies that examples are cut from
 BATCH = 16
@@ -42,11 +43,12 @@ def example(brain: np.ndarray, chance: Chance) -> tuple[np.ndarray, np.ndarray]:
 
 def train_orientation(scans: Sequence[Path], steps: int, out: Path) -> None:
     torch.manual_seed(0)
-    chance, brains = Chance(3), [small_copy(path) for path in scans]
+    brains = list(in_workers(small_copy, scans))
     layers = [part for pair in ((1, 16), (16, 32), (32, 48)) for part in (nn.Conv3d(*pair, 3, 2, 1), nn.ReLU())]
     network = nn.Sequential(*layers, nn.Conv3d(48, 48, SIDE // 8), nn.ReLU(), nn.Conv3d(48, 2 * len(DIRECTIONS), 1))
 
-    def batch() -> list[tuple[np.ndarray, np.ndarray]]:
+    def batch(step: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        chance = Chance(3, step)
         return [example(brains[index], chance) for index in chance.random.integers(len(brains), size=BATCH)]
 
     def loss(logits: Tensor, directions: Tensor) -> Tensor:

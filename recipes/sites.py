@@ -1,6 +1,7 @@
 """The sites that the shipped model is trained on: each has some of the sources, and scans synthesised from them."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import nibabel as nib
@@ -14,16 +15,17 @@ from recipes.synthesis.anatomy import Patient, View, patient_from, random_turn, 
 from recipes.synthesis.chance import Chance
 from recipes.synthesis.contrast import Sequence as Contrast
 from recipes.synthesis.contrast import painted
-from recipes.synthesis.scanner import acquired
+from recipes.synthesis.scanner import acquired, with_partial_volume
 from recipes.synthesis.sources import CHOROID, OUTER_CSF, VALUES, VENTRICLES, Source, is_any, miccai_brain
+from recipes.workers import in_workers
 
 SITES = ("east", "west")
 FIELD_MM = np.array([172, 208, 184])
 ENDINGS: dict[Contrast, str] = {"t1": "T1w", "t1c": "T1c", "t2": "T2w", "flair": "FLAIR"}
 # The scans of each source. A mild one is a good scan of a fairly healthy person.
-OF_REAL_BRAIN = ["mild"] * 7 + ["t1"] * 4 + ["t1c"] * 2 + ["t2"] * 3 + ["flair"] * 3
-OF_LABEL_MAP = ["t1"] * 6 + ["t1c"] + ["t2"] * 4 + ["flair"] * 4
-REAL_COPIES = 7
+OF_REAL_BRAIN = ["mild"] * 12 + ["t1"] * 6 + ["t1c"] * 3 + ["t2"] * 5 + ["flair"] * 6
+OF_LABEL_MAP = ["t1"] * 9 + ["t1c"] * 2 + ["t2"] * 7 + ["flair"] * 8
+REAL_COPIES = 4
 COUNTED_AS_FLUID_MM = 1.5  # outside the skull's inner surface: the extractor, and not the model, finds that surface
 
 
@@ -36,10 +38,8 @@ def synthetic_scan(source: Source, kind: str, chance: Chance) -> tuple[np.ndarra
     view = View(tuple((FIELD_MM / spacing).astype(int).tolist()), spacing, turn, chance.between(0.93, 1.06))
     patient = patient_from(source, view, chance, illness=0.45 if mild else 1)
     image = painted(patient, _sequence(kind), chance, usual=mild)
-    if source.tone is None:  # a real brain has its partial volume already
-        image = softened(softened(image, chance.between(0.5, 0.85)), chance.between(0.5, 1.2)).clip(0)
-    elif not mild:
-        image = softened(image, chance.between(0.6, 1.25)).clip(0)
+    if not mild:  # a real brain has most of its partial volume already
+        image = with_partial_volume(image, _sequence(kind), chance, drawn=source.tone is None)
     thick = not mild and chance.of(0.45 if kind == "t1" else 0.7)
     scan = acquired(image, spacing, chance, thick=thick, roughness=0.4 if mild else 1)
     kept = resample(_strip(patient, chance), scan.shape) > 0.5
@@ -94,47 +94,44 @@ def write_subject(folder: Path, name: str, kind: str, scan: np.ndarray, label: n
     nib.Nifti1Image(label.astype(np.uint8), affine).to_filename(folder / f"{name}_seg.nii")
 
 
-def write_synthetic(source: Source, number: int, out: Path, share: float = 1.0) -> None:
-    """A `share` of the scans of the source with this number, at its site."""
-    kinds = OF_LABEL_MAP if source.tone is None else OF_REAL_BRAIN
-    for index, kind in enumerate(kinds[: math.ceil(share * len(kinds))]):
-        scan = synthetic_scan(source, kind, Chance(2, number, index))
-        write_subject(site_of(number, out), f"{source.name}-{index:02}", kind, *scan)
+def write_synthetic(sources: Sequence[Source], out: Path, share: float = 1.0) -> None:
+    """A `share` of the scans of each source, at its site."""
+
+    def write(job: tuple[int, int, str]) -> None:
+        number, index, kind = job
+        scan = synthetic_scan(sources[number], kind, Chance(2, number, index))
+        write_subject(site_of(number, out), f"{sources[number].name}-{index:02}", kind, *scan)
+
+    jobs = []
+    for number, source in enumerate(sources):
+        kinds = OF_LABEL_MAP if source.tone is None else OF_REAL_BRAIN
+        jobs += [(number, index, kind) for index, kind in enumerate(kinds[: math.ceil(share * len(kinds))])]
+    list(in_workers(write, jobs))
 
 
 def write_real(folder: Path, number: int, out: Path) -> None:
-    """One of MICCAI's scans as it is, at its site."""
-    write_subject(site_of(number, out), folder.name, "t1", *miccai_brain(folder), np.ones(3))
+    """One of MICCAI's scans as it is, at its site. Copies have it drawn more often than a synthetic one."""
+    brain = miccai_brain(folder)
+    for copy in range(REAL_COPIES):
+        write_subject(site_of(number, out), f"{folder.name}-real{copy}", "t1", *brain, np.ones(3))
 
 
 def site_of(number: int, out: Path) -> Path:
     return out / SITES[number % len(SITES)]
 
 
-def link_for_finishing(sites: Path, out: Path) -> None:
-    """The sites of the last rounds: each real scan several times, and a third of the synthetic ones.
-
-    The two sources draw the deep structures differently. This lets MICCAI's manual labels decide on real scans.
-    """
-    for site in SITES:
-        (out / site).mkdir(parents=True, exist_ok=True)
-        names = sorted(path.name.removesuffix("_seg.nii") for path in (sites / site).glob("*_seg.nii"))
-        copies = {f"{name}-copy{n}": name for name in names if "-" not in name for n in range(REAL_COPIES)}
-        copies |= {name: name for name in [name for name in names if "-" in name][::3]}
-        for copy, name in copies.items():
-            for path in (sites / site).glob(f"{name}_*.nii"):
-                if not (link := out / site / path.name.replace(name, copy)).exists():
-                    link.symlink_to(path.resolve())
+def scans_in(sites: Path) -> list[Path]:
+    return sorted(path for path in sites.glob("*/*.nii") if not path.stem.endswith("_seg"))
 
 
-def write_federation(out: Path, rounds: int, **settings: object) -> Path:
+def write_federation(out: Path, rounds: int) -> Path:
     for site in SITES:
         (out / site / SIMULATED_MARK).write_text("Most scans here are synthetic.\n", encoding="utf-8")
     content = {
         "task": SHIPPED_TASK.name,
         "rounds": rounds,
         "adapt_rounds": 0,
-        **settings,
+        "validate_every": 0,
         "sites": {site: {"path": site, "validate": []} for site in SITES},
     }
     (file := out / "federation.yaml").write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from recipes.synthesis import sources as made_of
-from recipes.synthesis.anatomy import Patient, softened
+from recipes.synthesis.anatomy import DEEP_NUCLEI, Patient, softened
 from recipes.synthesis.chance import Chance
 from recipes.synthesis.sources import is_any
 
@@ -45,6 +45,8 @@ TONES = {
     (26, 58): (0.95, 1.25),
     (28, 60): (1.6, 1.95),
 }
+CEREBELLAR_CORTEX = (8, 47)
+FLOWING = (made_of.OUTER_CSF, *made_of.VENTRICLES)
 IRON = {(13, 52): 1.0, (12, 51): 0.45, (28, 60): 0.25}  # how much each darkens on T2 and FLAIR
 
 
@@ -58,9 +60,17 @@ def painted(patient: Patient, sequence: Sequence, chance: Chance, *, usual: bool
     fluid = min(level("fluid"), 0.65 * grey) if sequence in ("t1", "t1c") else level("fluid")
     fluid = max(fluid, 1.4 * grey) if sequence == "t2" else fluid
     fine = patient.field(chance, chance.between(2, 4))
-    image = _brain(patient, fluid, grey, fine, chance, usual)
+    tone = _tone(patient, fine, chance, usual)
+    image = fluid + (grey - fluid) * tone.clip(-0.3, 1) + (1 - grey) * (tone - 1).clip(0, 1.5)
+    if not usual:
+        # Myelin and iron vary over the cortex. On a T2 or a FLAIR, some of it is as dark as white matter.
+        spread = chance.between(0, 0.75 if sequence in ("t2", "flair") else 0.25)
+        regions = (spread * patient.field(chance, chance.between(25, 60))).clip(-1.4, 1)
+        image += (grey - 1) * regions * (1 - np.abs(tone - 1)).clip(0)
+    image = image.clip(0.01).astype(np.float32)
     if sequence in ("t2", "flair"):
         image *= _iron(patient, chance)
+        _add_flow(image, patient, sequence, chance)
     if sequence == "flair":  # the lining of the ventricles is bright
         lining = (patient.from_ventricle > 0) & (patient.from_ventricle < chance.between(1, 2.5))
         image *= 1 + lining * (chance.between(0, 0.35) + 0.1 * patient.field(chance, 20))
@@ -73,7 +83,8 @@ def painted(patient: Patient, sequence: Sequence, chance: Chance, *, usual: bool
     return _with_head(image, patient, fluid, level, fine, chance)
 
 
-def _brain(patient: Patient, fluid: float, grey: float, fine: np.ndarray, chance: Chance, usual: bool) -> np.ndarray:
+def _tone(patient: Patient, fine: np.ndarray, chance: Chance, usual: bool) -> np.ndarray:
+    """Each voxel's place on the scale of `TONES`."""
     tone = patient.tone
     if tone is None:
         table = np.zeros(256, np.float32)
@@ -84,11 +95,20 @@ def _brain(patient: Patient, fluid: float, grey: float, fine: np.ndarray, chance
         # Grey and white matter shade into each other, and their contrast varies from place to place.
         blend = softened(tone, 0.4) / softened(tissue, 0.4).clip(0.01)
         tone += tissue * (chance.between(0, 1) * (blend - tone) + chance.between(0, 0.09) * fine)
+        tone += is_any(patient.materials, CEREBELLAR_CORTEX) * chance.between(0, 0.3) * fine  # its leaves
     if not usual:
         tone = tone + tone.clip(0, 1) * chance.between(0.02, 0.16) * patient.field(chance, chance.between(8, 25))
-    above = (tone - 1).clip(0, 1.5)
-    image = fluid + (grey - fluid) * tone.clip(-0.3, 1) + (1 - grey) * above
-    return np.asarray(image.clip(0.01), np.float32)
+    return np.asarray(tone)
+
+
+def _add_flow(image: np.ndarray, patient: Patient, sequence: Sequence, chance: Chance) -> None:
+    """Deep CSF that pulses is bright on a FLAIR and dark on a T2, and its ghosts mottle the tissue beside it."""
+    if chance.of(0.5):
+        where = (patient.field(chance, 25) - chance.between(0.3, 1.2)).clip(0, 1) * (patient.depth / 12).clip(0, 1)
+        mottled = patient.field(chance, chance.between(2, 5))
+        share = (where * (0.5 + 0.5 * mottled)).clip(0, 1) * is_any(patient.materials, FLOWING)
+        image += share * (chance.between(0.6, 1.3 if sequence == "flair" else 1.0) - image)
+        image *= 1 + where * chance.between(0, 0.15) * mottled.clip(-3, 3)
 
 
 def _iron(patient: Patient, chance: Chance) -> np.ndarray:
@@ -103,6 +123,10 @@ def _add_vessels(image: np.ndarray, patient: Patient, level: Level, fine: np.nda
     fluid = patient.materials == made_of.OUTER_CSF
     lines = patient.field(chance, 11) ** 2 + patient.field(chance, 9) ** 2 < chance.between(0, 0.16)
     image[lines & fluid] = level("vein")
+    if chance.of(0.3):  # the spaces around vessels in the white matter hold CSF
+        spaces = patient.field(chance, 7) ** 2 + patient.field(chance, 6) ** 2 < chance.between(0, 0.03)
+        spaces &= is_any(patient.materials, (*made_of.WHITE, *DEEP_NUCLEI))
+        image[spaces] += chance.between(0.2, 0.7) * (level("fluid") - image[spaces])
     image += fluid * chance.between(0, 0.12) * fine * image
     choroid = is_any(patient.materials, tuple(made_of.CHOROID))
     image[choroid] = level("choroid") * (1 + 0.2 * fine[choroid])

@@ -7,6 +7,15 @@ from recipes.synthesis.anatomy import softened
 from recipes.synthesis.chance import Chance
 
 BRAIN_RADIUS_MM = 75
+# Where CSF and tissue share a voxel, their signals do not simply add. Above 1, the brighter of the two wins.
+MIXING_POWERS = {"t1": (0.7, 1.25), "t1c": (0.7, 1.25), "t2": (0.5, 1.3), "flair": (0.9, 3.0)}
+
+
+def with_partial_volume(image: np.ndarray, sequence: str, chance: Chance, *, drawn: bool) -> np.ndarray:
+    """Blur the borders, twice if they were `drawn` sharp. The last filter may also sharpen them, as scanners do."""
+    power = chance.between(*MIXING_POWERS[sequence])
+    centre = chance.between(0.5, 0.85) if drawn else chance.between(0.75, 1)
+    return softened(softened(image**power, centre) ** (1 / power), chance.between(0.6, 1.25)).clip(0)
 
 
 def acquired(image: np.ndarray, spacing: np.ndarray, chance: Chance, *, thick: bool, roughness: float) -> np.ndarray:
@@ -22,6 +31,8 @@ def acquired(image: np.ndarray, spacing: np.ndarray, chance: Chance, *, thick: b
         image = resample(image, tuple(shape))
     spread = roughness * chance.pick({chance.between(0.005, 0.05): 0.85, chance.between(0.05, 0.12): 0.15})
     noise = chance.noise(shape) * spread
+    if chance.of(0.4):  # parallel imaging leaves more noise in some places
+        noise *= np.exp(chance.between(0, 0.45) * chance.field(shape, spacing * image.shape / shape, 50))
     if chance.of(0.4):  # interpolated or filtered after it was acquired
         noise = 1.6 * softened(noise, 0.6)
     return np.asarray(np.sqrt((image + noise) ** 2 + spread**2))

@@ -1,16 +1,20 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import fedpipeline
 from fedpipeline.preprocessing.onnx_session import session
-from recipes.__main__ import make_weights
 
 
 def test_the_recipe_makes_every_shipped_file_from_its_sources(real_data, brain, tmp_path):
     for source in ("miccai2012/train/1000", "synthseg20/training_seg_01.nii.gz"):
         (link := tmp_path / "data" / source).parent.mkdir(parents=True)
         link.symlink_to(real_data / source)
-    make_weights(tmp_path / "data", tmp_path, share=0.001)
+    command = [sys.executable, "-m", "recipes", tmp_path / "data", tmp_path, "--share", "0.0002"]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     made = {path.relative_to(tmp_path / "weights").as_posix() for path in (tmp_path / "weights").rglob("*.*")}
     models = {f"bundles/{name}/models/model.{kind}" for name in ("threshnet", "refiner") for kind in ("pt", "onnx")}
     assert made == models | {f"fedpipeline/preprocessing/{name}.onnx" for name in ("extractor", "orientation")}
