@@ -41,7 +41,7 @@ SLICE_MM = (2.5, 5.5)  # the borders between BONBID-HIE's protocols
 
 def deal(dataset: str, cases: Sequence[Case], task: Task) -> dict[str, list[Case]]:
     """BONBID-HIE goes to sites by protocol, the others at random. Either way each site's order is shuffled."""
-    shuffled = [cases[index] for index in np.random.default_rng(0).permutation(len(cases))]
+    shuffled = [cases[index] for index in np.random.default_rng(0).permutation(len(cases)).tolist()]
     places = [number % 3 for number in range(len(cases))]
     if dataset == "bonbid":
         places = np.digitize([read_volume(case.scans(task)[0]).spacing.max() for case in shuffled], SLICE_MM).tolist()

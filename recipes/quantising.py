@@ -23,7 +23,7 @@ class Slabs(quantization.CalibrationDataReader):
 
     def __init__(self, model: Model, scans: Sequence[Path]) -> None:
         random, slabs = np.random.default_rng(0), []
-        for index in random.permutation(len(scans))[:SCANS]:
+        for index in random.permutation(len(scans))[:SCANS].tolist():
             image = conform([read_volume(scans[index])], model.task)[0]
             for place in random.uniform(0.1, 0.9, SLICES):
                 window = slice(0, 144), slice(0, 136)

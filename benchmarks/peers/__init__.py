@@ -13,9 +13,10 @@ from benchmarks.process import Cost, measure
 HERE = Path(__file__).parent
 PACKAGES = {
     "atropos": ["antspyx"],
-    "nnunet": ["torch==2.13.0", "nnunetv2==2.8.1"],
-    "yardstick": ["torch==2.13.0", "nibabel"],
+    "nnunet": ["torch==2.15.0", "nnunetv2==2.8.1"],
+    "yardstick": ["torch==2.15.0", "nibabel"],
 }
+OLDER_PYTHON = {"atropos": "python3.13"}  # ANTsPy has no build for a later one
 DATA_SETS = {"tissue": 1, "stroke": 2, "all": 3, "hippocampus": 4}  # nnU-Net's numbers for them
 
 
@@ -39,7 +40,7 @@ class Peers:
     def python(self, peer: str) -> Path:
         folder = self.out / "environments" / peer
         if not (folder / "ready").exists():
-            subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+            subprocess.run([OLDER_PYTHON.get(peer, sys.executable), "-m", "venv", folder], check=True)
             subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *PACKAGES[peer]], check=True)
             (folder / "ready").touch()
         return folder / "bin/python"

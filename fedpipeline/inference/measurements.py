@@ -7,6 +7,7 @@ import numpy as np
 from fedpipeline.tasks import Task
 
 FEW_CLASSES = 8  # with more, one histogram is faster than counting each
+PIECE = 2**20  # voxels that are counted at a time; NumPy makes eight bytes of each
 
 
 def measure(mask: np.ndarray, task: Task, voxel_ml: float, *, skull: bool = False) -> dict[str, float]:
@@ -16,7 +17,11 @@ def measure(mask: np.ndarray, task: Task, voxel_ml: float, *, skull: bool = Fals
     """
     flat = mask.ravel("K")
     if len(task.classes) > FEW_CLASSES:
-        counts = np.bincount(flat[flat > 0].astype(np.uint16), minlength=256)[task.mask_values[1:]].tolist()
+        pieces = np.array_split(flat, 1 + flat.size // PIECE)
+        histogram = np.sum(
+            [np.bincount(each[each > 0].astype(np.uint16), minlength=256)[:256] for each in pieces], axis=0
+        )
+        counts = histogram[task.mask_values[1:]].tolist()
     else:
         counts = [int(np.count_nonzero(flat == value)) for value in task.mask_values[1:]]
     found = {name: count * voxel_ml for name, count in zip(task.classes, counts, strict=True)}

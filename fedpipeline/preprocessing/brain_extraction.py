@@ -61,13 +61,14 @@ def find_brain(scan: Volume, task: Task) -> Brain:
     if filled_ml < SMALLEST_HEAD_ML or (filled_ml < PLAIN_ML and _dark_share(scan, filled) < PLAIN_DARK_SHARE):
         return unchanged
 
-    coarse = np.where(filled[box], scan.voxels[box], np.float32(background)).astype(np.float32, copy=False)
-    coarse = normalised(resample(coarse.T, tuple(np.round(extent / VOXEL_MM).astype(int))[::-1]).T)
-    logits = _logits(coarse, orientations.io_orientation(scan.affine))
+    coarse = normalised(_coarse_copy(scan.voxels[box], filled[box], background, np.round(extent / VOXEL_MM)))
     mask = np.zeros_like(filled)
-    mask[box] = resample(logits.T, filled[box].shape[::-1]).T > 0
-    mask &= np.isfinite(scan.voxels)
-    if np.count_nonzero(mask & filled) > (1 - MOST_OUTSIDE) * np.count_nonzero(filled):
+    _mark_positive(mask[box], _logits(coarse, orientations.io_orientation(scan.affine)))
+    inside = 0
+    for marked, voxels, kept in zip(mask.T, scan.voxels.T, filled.T, strict=True):
+        marked &= np.isfinite(voxels)
+        inside += int(np.count_nonzero(marked & kept))
+    if inside > (1 - MOST_OUTSIDE) * np.count_nonzero(filled):
         return unchanged
     head = VOXEL_MM * sides(bounding_box(coarse > 0.55)) if coarse.max() > 0.55 else extent
     if least_head and head.max() < least_head:
@@ -90,6 +91,20 @@ def normalised(coarse: np.ndarray) -> np.ndarray:
     dark, brightest = np.percentile(coarse[::2, ::2, ::2], [2, 99.5]).tolist()
     bright = float(np.percentile(coarse[coarse >= min(dark + 0.2 * (brightest - dark), brightest)], 85))
     return np.asarray(np.sqrt(((coarse - dark) / (bright - dark or 1)).clip(0, 2)))
+
+
+def _coarse_copy(voxels: np.ndarray, filled: np.ndarray, background: float, shape: np.ndarray) -> np.ndarray:
+    """It shrinks a slice at a time, since a fine head in floating point would take hundreds of MiB."""
+    columns, rows, count = map(int, shape)
+    slices = (np.where(kept, each, np.float32(background)) for kept, each in zip(filled.T, voxels.T, strict=True))
+    return resample(np.stack([resample(each, (rows, columns)) for each in slices]), (count, rows, columns)).T
+
+
+def _mark_positive(mask: np.ndarray, logits: np.ndarray) -> None:
+    """Fill `mask` with where the enlarged `logits` are positive, a slice at a time too."""
+    for marked, each in zip(mask.T, resample(logits.T, (mask.shape[2], *logits.T.shape[1:])), strict=True):
+        if each.max() > 0:
+            np.greater(resample(each, marked.shape), 0, out=marked)
 
 
 def _blank_slices(filled: np.ndarray, spacing: np.ndarray) -> int:
@@ -137,7 +152,7 @@ def _logits(coarse: np.ndarray, orientation: np.ndarray) -> np.ndarray:
 
 @cache
 def _network() -> Any:
-    return session(Path(__file__).with_name("extractor.onnx"))
+    return session(Path(__file__).with_name("extractor.onnx"), keep_memory=False)
 
 
 def _in_words(extent: np.ndarray) -> str:

@@ -56,9 +56,10 @@ class Geometry:
         return np.asarray(orientations.apply_orientation(voxels, self.orientation))[self.box]
 
     def uncrop(self, cropped: np.ndarray) -> np.ndarray:
-        voxels = np.zeros(self.ras_shape, cropped.dtype, order="F")
-        voxels[self.box] = cropped
-        return np.asarray(orientations.apply_orientation(voxels, orientations.ornt_transform(RAS, self.orientation)))
+        """On the scan's grid, and in the memory order of image files, so that writing it copies nothing."""
+        voxels = np.zeros(np.take(self.ras_shape, self.orientation[:, 0].astype(int)), cropped.dtype, order="F")
+        self.crop(voxels)[:] = cropped
+        return voxels
 
 
 def conform(scans: Sequence[Volume], task: Task) -> tuple[np.ndarray, Geometry]:

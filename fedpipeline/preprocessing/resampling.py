@@ -9,9 +9,12 @@ Box = tuple[slice, ...]
 
 
 def bounding_box(mask: np.ndarray, margin: int = 0) -> Box:
-    box = []
+    ones, box = mask.astype(bool, copy=False).view(np.uint8), []
     for axis in range(3):
-        areas = np.count_nonzero(mask, axis=tuple({0, 1, 2} - {axis}))
+        # Narrow sums across the rows in memory are many times faster than counting along each.
+        across = max({0, 1, 2} - {axis}, key=lambda other: abs(ones.strides[other]))
+        lines = ones.sum(across, np.min_scalar_type(ones.shape[across]), keepdims=True)
+        areas = lines.sum(tuple({0, 1, 2} - {axis}))
         filled = np.flatnonzero(areas > areas.max() / 1000)  # stray voxels must not widen the box
         box.append(slice(max(int(filled[0]) - margin, 0), min(int(filled[-1]) + 1 + margin, len(areas))))
     return tuple(box)

@@ -32,7 +32,9 @@ def levelled(voxels: np.ndarray, brain: np.ndarray, background: float, spacing: 
         field = _terms([np.arange(size) for size in inside.shape], inside.shape) @ _fitted(terms[deep], logs)
         field = field.clip(*np.percentile(field[inside], [0.5, 99.5]))  # it says nothing of places far from the brain
     image -= zero
-    image *= resample(np.exp(-field, dtype=np.float32) * (TISSUE_LEVEL / (bright - zero or 1)), image.shape)
+    factors = np.exp(-field, dtype=np.float32) * (TISSUE_LEVEL / (bright - zero or 1))
+    for section, coarse in zip(image, resample(factors, (len(image), *factors.shape[1:])), strict=True):
+        section *= resample(coarse, section.shape)  # one at a time, to spare memory
     image.clip(LEAST_LEVEL, T1_CEILING, out=image)
     image[~brain] = 0
     return image

@@ -56,7 +56,7 @@ class SliceLoader:
                 yield self.batch_from(subjects)
 
     def batch_from(self, subjects: Sequence[Subject]) -> dict[str, Tensor]:
-        chosen = self.random.integers(len(subjects), size=self.batch_size)
+        chosen = self.random.integers(len(subjects), size=self.batch_size).tolist()
         items = [self.transform({"subject": subjects[index]}) for index in chosen]
         keys = items[0].keys() - {"whole"}  # whole slices differ in size, and only transforms need them
         return {key: torch.from_numpy(np.stack([item[key] for item in items])) for key in keys}

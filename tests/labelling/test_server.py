@@ -26,20 +26,13 @@ from fedpipeline.runs.recipe import Recipe
 from fedpipeline.tasks import SHIPPED_TASK, TISSUE
 from tests.phantoms import STRUCTURE_AFFINE, dice, make_site, make_stroke_site, save, structure_phantom, voxels_of
 
-# PyPI's torchvision does not import beside a CPU-only torch, which lacks the operators that it declares.
-SHIM = """import sys, types
-sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")
-"""
-
 
 @pytest.fixture(scope="module", autouse=True)
-def label_environment(once, tmp_path_factory):
+def label_environment(once):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(environment.VARIABLE, os.environ.get(environment.VARIABLE, f"{sys.prefix}-label"))
         set_up = [sys.executable, "-m", "fedpipeline", "label", "--setup"]
-        once("label", lambda _: (environment.folder() / "ready").exists() or subprocess.run(set_up, check=True))
-        (shims := tmp_path_factory.mktemp("shim") / "sitecustomize.py").write_text(SHIM)
-        patch.setenv("PYTHONPATH", str(shims.parent), prepend=os.pathsep)
+        once("label", lambda _: environment.is_ready() or subprocess.run(set_up, check=True))
         yield
 
 
@@ -79,6 +72,17 @@ def serving(site, folder, *options):
             yield client
         finally:
             server.kill()
+
+
+def test_monai_label_imports_where_torch_cannot_load_cuda_libraries():
+    """A CPU-only torch fails in this way when torchvision hands it its operators."""
+    script = """import torch
+def refuse(path):
+    raise OSError("libtorch_cuda.so: cannot open shared object file")
+torch.ops.load_library = refuse
+import monailabel.tasks.infer.bundle, monailabel.tasks.train.bundle, torchvision
+assert not torchvision.extension._has_ops()"""
+    subprocess.run([environment.python(), "-c", script], check=True)
 
 
 def test_infer_correct_train_and_infer_again(brain, tmp_path):
