@@ -57,7 +57,7 @@ class Weights:
             shutil.copytree(run / f"bundles/{name}/models", self._file(f"bundles/{name}/models"), dirs_exist_ok=True)
 
     def int8(self) -> None:
-        quantise(self.out / "run", scans_in(self.out / "sites"), self._file("bundles/refiner/models/model.onnx"))
+        quantise(self.out / "run", scans_in(self.out / "sites"), self._file("bundles/refiner/models"))
 
     def _real_brains(self) -> list[Path]:
         return sorted((self.data / "miccai2012/train").iterdir())

@@ -6,16 +6,21 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
+import torch
 from onnxruntime import quantization
 
 from fedpipeline.inference.model import Model
 from fedpipeline.io.volume import read_volume
+from fedpipeline.networks.export import export_onnx
 from fedpipeline.preprocessing.conform import conform
+from fedpipeline.training.bundle import Bundle
+from fedpipeline.training.weights import copy_of, load_weights, write_tensors
 
 SCANS, SLICES = 40, 3  # that give the range of each layer's values
 # ThreshNet, the pooling and the heads stay in floating point. So does the first layer, which sees the scan's contrast.
 QUANTISED = ("/shared.1", "/shared.2", "/repeated", "/up")
 PERCENTILE = 99.999
+STEPS = 64
 
 
 class Slabs(quantization.CalibrationDataReader):
@@ -34,15 +39,34 @@ class Slabs(quantization.CalibrationDataReader):
         return next(self.inputs, None)
 
 
-def quantise(run: Path, scans: Sequence[Path], out: Path) -> None:
-    """Weights get 7 bits, since a CPU without VNNI would overflow with 8, and so give other masks."""
+def in_seven_bits(kernels: np.ndarray) -> np.ndarray:
+    """Round each output's weights to 64 steps either way. A kernel's inputs are much alike, so its sum is kept too."""
+    step = np.abs(kernels).max((1, 2, 3)).astype(float)[:, None, None] / STEPS
+    exact = kernels.reshape(*kernels.shape[:2], -1) / step
+    sums = np.diff(exact.sum(2).cumsum(1).round(), axis=1, prepend=0)  # each hands its error on to the next
+    ranks = np.argsort(np.argsort(-(exact % 1), axis=2), axis=2)  # those nearest to the next step go up
+    rounded = np.floor(exact) + (ranks < (sums - np.floor(exact).sum(2))[..., None])
+    return np.asarray(rounded.clip(-STEPS, STEPS) * step, np.float32).reshape(kernels.shape)
+
+
+def quantise(run: Path, scans: Sequence[Path], models: Path) -> None:
+    """Write the run's refiner to `models`. Both files get the same rounded weights, so that their masks agree.
+
+    Weights get 7 bits, since a CPU without VNNI would overflow with 8, and so give other masks.
+    """
+    bundle, model = Bundle(run / "bundles/refiner"), Model(run)
+    network = load_weights(bundle.network(), bundle.root / "models/model.pt")
+    for name, kernels in network.named_parameters():
+        if kernels.ndim == 4 and f"/{name}".startswith(QUANTISED):
+            kernels.detach().copy_(torch.from_numpy(in_seven_bits(kernels.detach().numpy())))
+    write_tensors(models / "model.pt", copy_of(network.state_dict()))
     with TemporaryDirectory() as scratch:
-        prepared = Path(scratch, "model.onnx")
-        quantization.quant_pre_process(run / "bundles/refiner/models/model.onnx", prepared, skip_symbolic_shape=True)
+        export_onnx(network, model.slicing, prepared := Path(scratch, "model.onnx"))
+        quantization.quant_pre_process(prepared, prepared, skip_symbolic_shape=True)
         quantization.quantize_static(
             prepared,
-            out,
-            Slabs(Model(run), scans),
+            models / "model.onnx",
+            Slabs(model, scans),
             per_channel=True,
             reduce_range=True,
             activation_type=quantization.QuantType.QUInt8,
