@@ -17,8 +17,8 @@ from fedpipeline.training.bundle import Bundle
 from fedpipeline.training.weights import copy_of, load_weights, write_tensors
 
 SCANS, SLICES = 40, 3  # that give the range of each layer's values
-# ThreshNet, the pooling and the heads stay in floating point. So does the first layer, which sees the scan's contrast.
-QUANTISED = ("/shared.1", "/shared.2", "/repeated", "/up")
+# ThreshNet, the pooling and the heads stay in floating point.
+QUANTISED = ("/shared", "/repeated", "/up")
 PERCENTILE = 99.999
 STEPS = 64
 

@@ -2,6 +2,7 @@ import os
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ from hypothesis import settings
 
 import fedpipeline
 from fedpipeline.cli.commands import main
-from fedpipeline.simulation.hospitals import simulate_hospital
+from fedpipeline.runs import demo
+from fedpipeline.simulation.hospitals import HOSPITALS, simulate_hospital
 from tests.phantoms import make_site, make_stroke_site, make_structure_site
 
 if (WORKER := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
@@ -59,6 +61,15 @@ def two_sites(make, settings, second):
 def brain(once):
     """A simulated scan of full size, beside its label."""
     return once("west", lambda folder: simulate_hospital("west", folder)) / "west-01/west-01_T1w.nii.gz"
+
+
+@pytest.fixture
+def small_demo(monkeypatch):
+    """The demo's hospitals with fewer and coarser scans, and rounds of a few steps."""
+    for name, hospital in HOSPITALS.items():
+        monkeypatch.setitem(HOSPITALS, name, replace(hospital, subjects=2, spacing=(1.2, 1.6, 1.2)))
+    monkeypatch.delitem(HOSPITALS, "south")
+    monkeypatch.setattr(demo, "DEFAULTS", demo.DEFAULTS | {"steps": 2, "first_epochs": 1})
 
 
 @pytest.fixture(scope="session")

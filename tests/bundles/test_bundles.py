@@ -76,18 +76,18 @@ def test_a_moved_bundle_uses_its_own_weights(run, federation_file, tmp_path):
     assert (voxels_of(tmp_path / "01_dseg.nii.gz") != voxels_of(tmp_path / "fast.nii")).sum() < 5
 
 
-def test_the_stroke_bundle_trains_on_demo_data_and_then_infers_and_evaluates(tmp_path, monkeypatch, capsys):
+def test_the_stroke_bundle_trains_on_demo_data_and_then_infers_and_evaluates(small_demo, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shipped, trained = shipped_bundle("sumnet_fantom"), tmp_path / "runs/sumnet_fantom/bundles/sumnet_fantom"
     with pytest.raises(RuntimeError) as refusal:
         monai.bundle.run("inference", config_file=str(shipped / "configs/inference.json"))
     assert isinstance(refusal.value.__cause__, InputError)
-    monai.bundle.run("training", config_file=str(shipped / "configs/train.json"), epochs=2, steps=25)
+    monai.bundle.run("training", config_file=str(shipped / "configs/train.json"), epochs=1, steps=5)
     capsys.readouterr()
     monai.bundle.run("evaluate", config_file=str(trained / "configs/evaluate.json"))
     assert '"rule_dice": 0.' in capsys.readouterr().out
     monai.bundle.run("inference", config_file=str(trained / "configs/inference.json"))
-    assert len(list(tmp_path.glob("runs/sumnet_fantom-masks/*_dseg.nii.gz"))) == 8
+    assert len(list(tmp_path.glob("runs/sumnet_fantom-masks/*_dseg.nii.gz"))) == 4
 
 
 def test_the_unet_bundle_plans_trains_infers_and_evaluates_on_its_own(tmp_path, capsys):

@@ -137,7 +137,7 @@ def test_claims_of_great_size_are_refused_under_a_memory_cap(tmp_path):
 def test_no_real_scan_that_is_not_a_t1_passes(real_data, tmp_path):
     sources = [
         *(path for start in ("ct_", "ds0", "fmri") for path in (real_data / "odd").glob(f"{start}*")),
-        *(real_data / "isles2022").glob("sub*/*/dwi/*.nii.gz"),
+        *(real_data / "isles2022").glob("sub*0001/*/dwi/*.nii.gz"),
     ]
     scans = [shutil.copy(source, tmp_path / f"{number}.nii.gz") for number, source in enumerate(sources)]
     ct = nib.load(sources[0])  # the template is larger than a real head

@@ -1,20 +1,22 @@
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fedpipeline
 from fedpipeline.preprocessing.onnx_session import session
+from recipes import __main__ as recipe
+from recipes import federation, quantising
 
 
-def test_the_recipe_makes_every_shipped_file_from_its_sources(real_data, brain, tmp_path):
+def test_the_recipe_makes_every_shipped_file_from_its_sources(real_data, brain, tmp_path, monkeypatch):
     for source in ("miccai2012/train/1000", "synthseg20/training_seg_01.nii.gz"):
         (link := tmp_path / "data" / source).parent.mkdir(parents=True)
         link.symlink_to(real_data / source)
-    command = [sys.executable, "-m", "recipes", tmp_path / "data", tmp_path, "--share", "0.0002"]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    monkeypatch.setattr(federation, "BATCH", 2)
+    monkeypatch.setattr(quantising, "SCANS", 1)
+    monkeypatch.setattr(sys, "argv", ["recipes", str(tmp_path / "data"), str(tmp_path), "--share", "0.0001"])
+    recipe.main()
     made = {path.relative_to(tmp_path / "weights").as_posix() for path in (tmp_path / "weights").rglob("*.*")}
     models = {f"bundles/{name}/models/model.{kind}" for name in ("threshnet", "refiner") for kind in ("pt", "onnx")}
     assert made == models | {f"fedpipeline/preprocessing/{name}.onnx" for name in ("extractor", "orientation")}

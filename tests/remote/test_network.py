@@ -225,7 +225,7 @@ def test_a_server_never_takes_over_another_federations_run(stroke_file, stroke_r
 
 
 def test_a_site_leaves_a_server_that_overreaches(federation_file, tmp_path, start):
-    kit, north, _ = fedpipeline.provision(federation_file, host="localhost", port=free_port(), out=tmp_path / "kits")
+    kit, north = provision(tmp_path, f"sites:\n  north: {federation_file.parent / 'north'}\n")
     start("server", "serve", kit, prepare=faults.overreach)
     site = start("north", "join", north)
     assert site.wait() == 1

@@ -9,7 +9,7 @@ import fedpipeline
 from fedpipeline.errors import UsageError
 from fedpipeline.federation.progress import Progress
 from fedpipeline.runs.federation_spec import FederationSpec
-from tests.phantoms import voxels_of
+from tests.phantoms import phantom, save, voxels_of
 
 
 def weights(run_path):
@@ -34,7 +34,11 @@ def test_the_run_folder_is_whole(run):
     samples = [site["samples"]["refiner"] for site in metrics["rounds"][0]["sites"].values()]
     assert samples[0] == pytest.approx(2 * samples[1], rel=0.1)
     stored = yaml.safe_load((run.path / "federation.yaml").read_text())
-    assert (stored["format"], stored["seed"], stored["versions"]["torch"]) == (1, 0, torch.__version__)
+    assert (stored["format"], stored["seed"], stored["versions"]["torch"]) == (
+        1,
+        0,
+        torch.__version__.partition("+")[0],
+    )
     report = (run.path / "report.html").read_text()
     assert "&lt;b&gt;[red]x" in report
     assert "<b>" not in report
@@ -111,8 +115,10 @@ def test_overwrite_replaces_a_run_and_keeps_the_users_files(run, tmp_path, cli):
     assert not torch.equal(weights(out)["head1.weight"], weights(run.path)["head1.weight"])
 
 
-def test_one_site_with_one_subject_trains_the_paper_preset(federation_file, tmp_path, cli):
-    case, file = federation_file.parent / "north/01", tmp_path / "paper.yaml"
+def test_one_site_with_one_subject_trains_the_paper_preset(tmp_path, cli):
+    case, file = tmp_path / "01", tmp_path / "paper.yaml"
+    for ending, voxels in zip(("T1w", "seg"), phantom(shape=(22, 14, 22)), strict=True):
+        save(case / f"01_{ending}.nii.gz", voxels)
     file.write_text("preset: paper\nrounds: 1\nlocal_epochs: 1\nsteps: 1\n")
     done = cli("run-federation", file, "--site", f"only={case}", "--out", tmp_path / "run")
     assert done.returncode == 0
@@ -122,7 +128,7 @@ def test_one_site_with_one_subject_trains_the_paper_preset(federation_file, tmp_
     assert set(voxels_of(result.mask).ravel()) <= {0, 3}
 
 
-def test_the_demo_is_marked_as_simulated(tmp_path, monkeypatch, cli):
+def test_the_demo_is_marked_as_simulated(small_demo, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs/demo").mkdir(parents=True)
     (tmp_path / "runs/demo/earlier.txt").touch()

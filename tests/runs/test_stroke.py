@@ -196,7 +196,7 @@ def test_a_bad_case_is_named_before_training(tmp_path, cli, damage, message):
     assert not (tmp_path / "run").exists()
 
 
-def test_the_demo_runs_on_simulated_perfusion_maps(tmp_path, cli):
+def test_the_demo_runs_on_simulated_perfusion_maps(small_demo, tmp_path, cli):
     done = cli("run-federation", "--task", "stroke", "--rounds", 1, "--out", tmp_path)
     assert done.returncode == 0
     assert all(text in done.stdout for text in ("(simulated data)", "penumbra", "rule tmax > 6"))
