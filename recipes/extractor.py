@@ -18,14 +18,12 @@ from recipes.synthesis.contrast import Sequence as Contrast
 from recipes.synthesis.contrast import painted
 from recipes.synthesis.scanner import acquired, with_noisy_air
 from recipes.synthesis.sources import BONE, FLESH, OUTER_CSF, Source
-from recipes.workers import in_workers
 
 HEAD = (80, 96, 104)  # voxels: a head and its neck
 CROP = (80, 80, 80)
 FINER = 1.5  # a head is drawn on a grid that is this much finer, and then averaged
 CONTRASTS: dict[Contrast, float] = {"t1": 0.36, "t1c": 0.1, "t2": 0.2, "flair": 0.22, "other": 0.12}
 WIDTHS = [16, 32, 48, 64]
-BATCH = 4
 
 
 class Level(nn.Module):
@@ -79,9 +77,8 @@ def synthetic_head(source: Source, chance: Chance) -> np.ndarray:
 def synthetic_heads(sources: Sequence[Source], count: int) -> np.ndarray:
     """They share one array: an array for each would pin the freed memory between them, six times their own size."""
     heads = np.empty((count, 2, *HEAD), np.float16)
-    made = in_workers(lambda number: synthetic_head(sources[number % len(sources)], Chance(1, number)), range(count))
-    for number, head in enumerate(made):
-        heads[number] = head
+    for number in range(count):
+        heads[number] = synthetic_head(sources[number % len(sources)], Chance(1, number))
     return heads
 
 
@@ -126,10 +123,9 @@ def example(head: np.ndarray, chance: Chance) -> tuple[np.ndarray, np.ndarray]:
 
 def train_extractor(heads: np.ndarray, steps: int, out: Path) -> None:
     torch.manual_seed(0)
-    network = Level(1, WIDTHS, 1)
+    chance, network = Chance(0), Level(1, WIDTHS, 1)
 
-    def batch(step: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        chance = Chance(0, step)
-        return [example(heads[index], chance) for index in chance.random.integers(len(heads), size=BATCH)]
+    def batch() -> list[tuple[np.ndarray, np.ndarray]]:
+        return [example(heads[int(chance.random.integers(len(heads)))], chance)]
 
     export(fitted(network, batch, DiceCELoss(sigmoid=True, lambda_ce=3), steps), "logits", out)

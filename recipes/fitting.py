@@ -10,27 +10,21 @@ from torch import Tensor, nn
 
 from fedpipeline.machine import keep_freed_memory
 from fedpipeline.training import Muon
-from fedpipeline.training.hardware import autocast, best_device
-from recipes.workers import in_workers
+from fedpipeline.training.hardware import autocast
 
-Batch = Callable[[int], Sequence[tuple[np.ndarray, np.ndarray]]]
-CORES = 0.3  # the share of them that makes batches
+Batch = Callable[[], Sequence[tuple[np.ndarray, np.ndarray]]]
 REPORT_EVERY = 250  # steps
 
 
 def fitted(network: nn.Module, batch: Batch, loss_of: Callable[[Tensor, Tensor], Tensor], steps: int) -> nn.Module:
-    """Train on each step's pairs of an input and its target, at a rate that falls to 0."""
-
-    def stacked(step: int) -> list[Tensor]:
-        return [torch.from_numpy(np.stack(each)).half() for each in zip(*batch(step), strict=True)]
-
+    """Train on pairs of an input and its target, at a rate that falls to 0."""
     keep_freed_memory()
-    network = network.to(best_device(), memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+    network = network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
     optimizer = Muon(network.parameters(), lr=2e-3, kernel_lr=8e-3, weight_decay=0.02)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 30, 1 - step / steps))
     recent = 0.0
-    for step, pair in enumerate(in_workers(stacked, range(steps), share=CORES), 1):
-        inputs, targets = (each.to(best_device()).float() for each in pair)
+    for step in range(1, steps + 1):
+        inputs, targets = (torch.from_numpy(np.stack(each)).float() for each in zip(*batch(), strict=True))
         optimizer.zero_grad()
         with autocast(inputs.device):
             outputs = network(inputs.to(memory_format=torch.channels_last_3d))
@@ -43,7 +37,7 @@ def fitted(network: nn.Module, batch: Batch, loss_of: Callable[[Tensor, Tensor],
         if step % REPORT_EVERY == 0:
             print(f"step {step}: loss {recent:.4f}", flush=True)
             recent = 0.0
-    return network.cpu()
+    return network
 
 
 def export(network: nn.Module, output: str, path: Path) -> None:

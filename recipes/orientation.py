@@ -14,7 +14,6 @@ from fedpipeline.preprocessing.resampling import bounding_box, resample, sides
 from fedpipeline.preprocessing.shading import levelled
 from recipes.fitting import export, fitted
 from recipes.synthesis.chance import Chance
-from recipes.workers import in_workers
 
 VOXEL_MM = 4  # of the copies that examples are cut from
 BATCH = 16
@@ -43,12 +42,11 @@ def example(brain: np.ndarray, chance: Chance) -> tuple[np.ndarray, np.ndarray]:
 
 def train_orientation(scans: Sequence[Path], steps: int, out: Path) -> None:
     torch.manual_seed(0)
-    brains = list(in_workers(small_copy, scans))
+    chance, brains = Chance(3), [small_copy(path) for path in scans]
     layers = [part for pair in ((1, 16), (16, 32), (32, 48)) for part in (nn.Conv3d(*pair, 3, 2, 1), nn.ReLU())]
     network = nn.Sequential(*layers, nn.Conv3d(48, 48, SIDE // 8), nn.ReLU(), nn.Conv3d(48, 2 * len(DIRECTIONS), 1))
 
-    def batch(step: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        chance = Chance(3, step)
+    def batch() -> list[tuple[np.ndarray, np.ndarray]]:
         return [example(brains[index], chance) for index in chance.random.integers(len(brains), size=BATCH)]
 
     def loss(logits: Tensor, directions: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """The sites that the shipped model is trained on: each has some of the sources, and scans synthesised from them."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import nibabel as nib
@@ -17,16 +19,23 @@ from recipes.synthesis.contrast import Sequence as Contrast
 from recipes.synthesis.contrast import painted
 from recipes.synthesis.scanner import acquired, with_partial_volume
 from recipes.synthesis.sources import CHOROID, OUTER_CSF, VALUES, VENTRICLES, Source, is_any, miccai_brain
-from recipes.workers import in_workers
 
 SITES = ("east", "west")
 FIELD_MM = np.array([172, 208, 184])
 ENDINGS: dict[Contrast, str] = {"t1": "T1w", "t1c": "T1c", "t2": "T2w", "flair": "FLAIR"}
-# The scans of each source. A mild one is a good scan of a fairly healthy person.
-OF_REAL_BRAIN = ["mild"] * 12 + ["t1"] * 6 + ["t1c"] * 3 + ["t2"] * 5 + ["flair"] * 6
-OF_LABEL_MAP = ["t1"] * 9 + ["t1c"] * 2 + ["t2"] * 7 + ["flair"] * 8
-REAL_COPIES = 4
 COUNTED_AS_FLUID_MM = 1.5  # outside the skull's inner surface: the extractor, and not the model, finds that surface
+
+
+@dataclass(frozen=True)
+class Mix:
+    """How many scans of each kind a source gives. A "mild" one is a good T1 of a fairly healthy person.
+
+    Each real scan is also there as it is, in `copies` that have it drawn more often.
+    """
+
+    of_real_brain: Mapping[str, int]
+    of_label_map: Mapping[str, int]
+    copies: int
 
 
 def synthetic_scan(source: Source, kind: str, chance: Chance) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -94,25 +103,18 @@ def write_subject(folder: Path, name: str, kind: str, scan: np.ndarray, label: n
     nib.Nifti1Image(label.astype(np.uint8), affine).to_filename(folder / f"{name}_seg.nii")
 
 
-def write_synthetic(sources: Sequence[Source], out: Path, share: float = 1.0) -> None:
-    """A `share` of the scans of each source, at its site."""
-
-    def write(job: tuple[int, int, str]) -> None:
-        number, index, kind = job
-        scan = synthetic_scan(sources[number], kind, Chance(2, number, index))
-        write_subject(site_of(number, out), f"{sources[number].name}-{index:02}", kind, *scan)
-
-    jobs = []
-    for number, source in enumerate(sources):
-        kinds = OF_LABEL_MAP if source.tone is None else OF_REAL_BRAIN
-        jobs += [(number, index, kind) for index, kind in enumerate(kinds[: math.ceil(share * len(kinds))])]
-    list(in_workers(write, jobs))
+def write_synthetic(source: Source, number: int, mix: Mix, out: Path, share: float = 1.0) -> None:
+    """A `share` of the scans of the source with this number, at its site."""
+    kinds = list(Counter(mix.of_label_map if source.tone is None else mix.of_real_brain).elements())
+    for index, kind in enumerate(kinds[: math.ceil(share * len(kinds))]):
+        scan = synthetic_scan(source, kind, Chance(2, number, index))
+        write_subject(site_of(number, out), f"{source.name}-{index:02}", kind, *scan)
 
 
-def write_real(folder: Path, number: int, out: Path) -> None:
-    """One of MICCAI's scans as it is, at its site. Copies have it drawn more often than a synthetic one."""
+def write_real(folder: Path, number: int, mix: Mix, out: Path) -> None:
+    """One of MICCAI's scans as it is, at its site."""
     brain = miccai_brain(folder)
-    for copy in range(REAL_COPIES):
+    for copy in range(mix.copies):
         write_subject(site_of(number, out), f"{folder.name}-real{copy}", "t1", *brain, np.ones(3))
 
 
@@ -124,7 +126,7 @@ def scans_in(sites: Path) -> list[Path]:
     return sorted(path for path in sites.glob("*/*.nii") if not path.stem.endswith("_seg"))
 
 
-def write_federation(out: Path, rounds: int) -> Path:
+def write_federation(out: Path, rounds: int, **settings: object) -> Path:
     for site in SITES:
         (out / site / SIMULATED_MARK).write_text("Most scans here are synthetic.\n", encoding="utf-8")
     content = {
@@ -132,6 +134,7 @@ def write_federation(out: Path, rounds: int) -> Path:
         "rounds": rounds,
         "adapt_rounds": 0,
         "validate_every": 0,
+        **settings,
         "sites": {site: {"path": site, "validate": []} for site in SITES},
     }
     (file := out / "federation.yaml").write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")

@@ -8,7 +8,6 @@ from monai.transforms import Compose
 from torch import Tensor
 
 from fedpipeline.datasets.cohort import Record, load_record
-from fedpipeline.datasets.subjects import Subject
 from fedpipeline.preprocessing.slices import Slicing
 from fedpipeline.tasks import Task
 from fedpipeline.training.migration import migrated
@@ -53,10 +52,7 @@ class SliceLoader:
             subjects = [self.subjects[index] for index in order[first : first + HELD]]
             _held = [(subject.image, subject.label) for subject in subjects]
             for _ in range(self.steps * first // len(order), self.steps * (first + len(subjects)) // len(order)):
-                yield self.batch_from(subjects)
-
-    def batch_from(self, subjects: Sequence[Subject]) -> dict[str, Tensor]:
-        chosen = self.random.integers(len(subjects), size=self.batch_size).tolist()
-        items = [self.transform({"subject": subjects[index]}) for index in chosen]
-        keys = items[0].keys() - {"whole"}  # whole slices differ in size, and only transforms need them
-        return {key: torch.from_numpy(np.stack([item[key] for item in items])) for key in keys}
+                chosen = self.random.integers(len(subjects), size=self.batch_size).tolist()
+                items = [self.transform({"subject": subjects[index]}) for index in chosen]
+                keys = items[0].keys() - {"whole"}  # whole slices differ in size, and only transforms need them
+                yield {key: torch.from_numpy(np.stack([item[key] for item in items])) for key in keys}
