@@ -1,13 +1,14 @@
 """Each class's probabilities, stored only where the class occurs, so that 255 small classes fit in memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fedpipeline.preprocessing.resampling import Box, reach_of, resample_box, sides, whole, within
 
+Map = Callable[..., Iterable[Any]]
 ROWS = 8  # of a mask that are decided at a time, to spare memory
 
 
@@ -39,9 +40,11 @@ class ClassMaps:
         return cls(masks[0].shape, [Part(whole(mask.shape), mask) for mask in masks])
 
     @classmethod
-    def mean_of(cls, shape: tuple[int, ...], pieces: Iterable[list[Part]], count: int) -> Self:
+    def mean_of(
+        cls, shape: tuple[int, ...], pieces: Iterable[list[Part]], count: int, smoothing: float = 0, map_: Map = map
+    ) -> Self:
         """For each class, the sum of its pieces divided by `count`. It empties their lists, to spare memory."""
-        return cls(shape, [_mean(each, count) if each else None for each in pieces])
+        return cls(shape, list(map_(lambda each: _smoothed(_mean(each, count), smoothing) if each else None, pieces)))
 
     def dense(self, *channels: int) -> np.ndarray:
         """The whole map of a class, or the sum of several, given their output channels, which count from 1."""
@@ -80,6 +83,19 @@ class ClassMaps:
                 background[place] -= values
             won *= best > background
         return winner
+
+
+def _smoothed(part: Part, share: float) -> Part:
+    """Neighbours along each axis exchange this `share` of their difference, in place. The class keeps its volume."""
+    for axis in range(3) if share else ():
+        # A plane at a time stays in the processor's cache.
+        for plane in np.moveaxis(part.values, 1, 0) if axis == 0 else part.values:
+            rows = plane.T if axis == 2 else plane
+            flow = rows[1:] - rows[:-1]
+            flow *= share
+            rows[:-1] += flow
+            rows[1:] -= flow
+    return part
 
 
 def _mean(pieces: list[Part], count: int) -> Part:

@@ -1,17 +1,16 @@
 """Cutting a conformed volume into the 2-D inputs of a network, and joining its outputs again."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from fedpipeline.bundle_config import task_of
-from fedpipeline.preprocessing.class_maps import ClassMaps, Part
+from fedpipeline.preprocessing.class_maps import ClassMaps, Map, Part
 
 Plane = Literal["sagittal", "coronal", "axial"]
 Network = Callable[[np.ndarray], np.ndarray]
-Map = Callable[..., Iterable[Any]]
 Window = tuple[slice, slice]  # rows and columns; where they run past a slice's end, it is padded with zeros
 GROUP = 4  # neighbouring slices that share a cropped window, and so make a batch
 MARGIN = 2  # pixels that such a window keeps around the brain
@@ -31,6 +30,8 @@ class Slicing:
     With `mirrored`, predictions are averaged over the volume's four mirror images in X and Y. If it is `sided`, only
     the left-right one counts, with its classes exchanged by `mirror_channels`, and none where those are None.
     With `cropped`, a slab covers only the box around the brain in that slice, and all else is background.
+    With `smoothing`, each probability gives this share to its neighbour on either side, along each axis. That evens out
+    the differences between slices, which the network labels one by one.
     """
 
     planes: Sequence[Plane]
@@ -41,12 +42,13 @@ class Slicing:
     mirrored: bool = False
     cropped: bool = False
     sided: bool = False
+    smoothing: float = 0.0
     mirror_channels: Sequence[int] | None = None
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
         """From the top-level keys of a bundle's config."""
-        keys = ("planes", "context", "position", "stride", "mirrored", "cropped", "sided")
+        keys = ("planes", "context", "position", "stride", "mirrored", "cropped", "sided", "smoothing")
         given = {key: config[key] for key in keys if key in config}
         return cls(sequences=list(config["channels"]), mirror_channels=task_of(config).mirror_channels, **given)
 
@@ -138,7 +140,7 @@ class Slicing:
 
         jobs = [(a, p, start) for a in self._mirrors for p in self.planes for start in range(0, shape[AXIS[p]], batch)]
         pieces = [[part for part in parts if part] for parts in zip(*map_(run, jobs), strict=True)]
-        return ClassMaps.mean_of(shape, pieces, len(self._mirrors) * len(self.planes))
+        return ClassMaps.mean_of(shape, pieces, len(self._mirrors) * len(self.planes), self.smoothing, map_)
 
 
 def _parts_of(output: np.ndarray, plane: Plane, start: int, window: Window, shape: Sequence[int]) -> list[Part | None]:
