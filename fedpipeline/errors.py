@@ -1,6 +1,7 @@
 """The errors that a user can act on. Commands show them without a traceback."""
 
 from collections.abc import Callable, Iterable
+from errno import ENOSPC
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -17,6 +18,12 @@ class UsageError(InputError):
 
 class RunError(Exception):
     """A federation could not go on. Its last whole round is kept."""
+
+
+class DiskFullError(RunError, OSError):
+    """A disk has no room for what is being written. The message names the disk, and no earlier file is harmed."""
+
+    errno = ENOSPC
 
 
 def each_of(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

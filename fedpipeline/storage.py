@@ -1,8 +1,11 @@
 """Writing files so that a reader sees the old one or the new one, never a part."""
 
+import errno
+import glob
 import hashlib
 import os
 import re
+import shutil
 import sys
 import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -10,21 +13,103 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from fedpipeline.errors import DiskFullError, InputError
+
 AnyPath = str | os.PathLike[str]
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # on the disk, in the user's quota, or for a file of this size
+DRAFT_PREFIX = f".{'[0-9a-f]' * 8}."  # as a glob pattern
+PROBE_BYTES = 2**20
 
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yield a hidden path with the same suffix, which replaces `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    draft = _draft_of(path)
+    with naming_full_disk(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+        except RuntimeError:
+            require_room_in(draft)  # ITK does not say why it could not write
+            raise
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """Yield a hidden folder inside `folder`, for files that are moved into place together.
+
+    What is left in it is removed. Errors name `folder` in its stead.
+    """
+    stage = _draft_of(folder / "draft")
     try:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
+        stage.mkdir(parents=True)
+        yield stage
+    except OSError as error:
+        if cause := lack_of_room(error):
+            raise full_disk_error(folder, cause) from error
+        raise
+    except InputError as error:
+        raise InputError(str(error).replace(str(stage), str(folder))) from error
     finally:
-        draft.unlink(missing_ok=True)
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def drafts_of(path: Path) -> Iterator[Path]:
+    """What killed processes left while they were writing `path`."""
+    return path.parent.glob(DRAFT_PREFIX + glob.escape(path.name))
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+
+
+@contextmanager
+def naming_full_disk(folder: Path, fix: str = "") -> Iterator[None]:
+    """Turn any error that a lack of room caused into a `DiskFullError`, with `fix` added to its advice.
+
+    The disk is taken to be that of `folder`, unless an inner block has named one.
+    """
+    try:
+        yield
+    except Exception as error:
+        if not (cause := lack_of_room(error)):
+            raise
+        named = next((each for each in _causes(error) if isinstance(each, DiskFullError)), None)
+        raise DiskFullError(f"{named or full_disk_error(folder, cause)} {fix}".strip()) from error
+
+
+def lack_of_room(error: BaseException) -> OSError | None:
+    """The system's report of a full disk, if that caused `error`. Torch and MONAI wrap it in errors of their own."""
+    reports = [each for each in _causes(error) if isinstance(each, OSError) and each.errno in NO_ROOM]
+    return reports[-1] if reports else None
+
+
+def full_disk_error(folder: Path, cause: OSError) -> DiskFullError:
+    resolved = folder.resolve()
+    disk = next((each for each in (resolved, *resolved.parents) if each.is_mount()), resolved.anchor)
+    return DiskFullError(
+        f"{folder} cannot be written to, because its disk ({disk}) is full: {cause.strerror}. "
+        "Free some space there, and repeat the command."
+    )
+
+
+def require_room_in(draft: Path) -> None:
+    """Raise the system's own error if a file that was not written whole cannot grow. This spoils the file."""
+    with draft.open("ab") as file:
+        file.write(bytes(PROBE_BYTES))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error and error not in seen:
+        seen.add(error)
+        yield error
+        error = error.__cause__ or error.__context__
 
 
 def write_text(path: Path, text: str) -> None:
@@ -45,24 +130,21 @@ def sha256_of(path: Path) -> bytes:
         return hashlib.file_digest(file, "sha256").digest()
 
 
-def remove_drafts(folder: Path) -> None:
-    """Clear away what a killed process was writing."""
-    for draft in folder.rglob(f".{'[0-9a-f]' * 8}.*"):
-        draft.unlink()
-
-
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Wait until no other process holds the folder. It leaves no file, and does nothing where folders have no locks."""
+    """Wait until no other process or thread of this computer holds the folder. It leaves no file."""
     folder.mkdir(parents=True, exist_ok=True)
-    if sys.platform == "win32":
-        yield
+    if sys.platform == "win32":  # it cannot lock a folder
+        from filelock import FileLock
+
+        with FileLock(folder / ".fedpipeline.lock"):
+            yield
         return
     import fcntl
 
     handle = os.open(folder, os.O_RDONLY)
     try:
-        with suppress(OSError):
+        with suppress(OSError):  # some network file systems have no locks
             fcntl.flock(handle, fcntl.LOCK_EX)
         yield
     finally:

@@ -2,20 +2,25 @@
 
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from threading import Lock
 from typing import IO
 from weakref import WeakSet, WeakValueDictionary, finalize
 
 import numpy as np
 
+from fedpipeline.storage import naming_full_disk
+
 FILE_BYTES = 2**29  # arrays share files of about this size, since a process may open only so many
+OTHER_DISK = "Subjects wait there while they are in use. To use another disk, set TMPDIR to a folder on it."
 
 
 class _Scratch:
     """A file without a name: nobody else can open it, and it is gone with its last array, or after a crash."""
 
     def __init__(self) -> None:
-        self.file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        # A buffer would keep what a full disk refused, and fail again at each later use.
+        self.file: IO[bytes] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self.size = 0
         finalize(self, self.file.close)
 
@@ -41,11 +46,13 @@ _lock, _open, _held = Lock(), WeakSet[_Scratch](), WeakValueDictionary[tuple[_Sc
 
 
 def spill(array: np.ndarray) -> Spilled:
-    with _lock:
+    with _lock, naming_full_disk(Path(tempfile.gettempdir()), OTHER_DISK):
         scratch = next((each for each in _open if each.size < FILE_BYTES), None) or _Scratch()
         _open.add(scratch)
         offset = scratch.size + -scratch.size % 64
         scratch.file.seek(offset)
-        scratch.size = offset + scratch.file.write(array.tobytes())
-        scratch.file.flush()
+        unwritten = memoryview(array.tobytes())
+        while unwritten:
+            unwritten = unwritten[scratch.file.write(unwritten) :]
+        scratch.size = offset + array.nbytes
     return Spilled(scratch, offset, array.dtype, array.shape)

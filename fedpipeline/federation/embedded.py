@@ -8,6 +8,7 @@ import torch
 from fedpipeline.federation.messages import Reply, Request
 from fedpipeline.federation.site import Site
 from fedpipeline.machine import cores
+from fedpipeline.storage import lack_of_room
 
 
 class EmbeddedTransport:
@@ -37,6 +38,10 @@ class EmbeddedTransport:
 
 
 def _outcome(future: Future[Reply]) -> Reply | str:
-    """The cause may name a path: an embedded site's machine is the server's own."""
-    error = future.exception()
+    """The cause may name a path: an embedded site's machine is the server's own.
+
+    So is its disk. A full one ends the run, since going on without the site would spoil the rounds that are stored.
+    """
+    if (error := future.exception()) and lack_of_room(error):
+        raise error
     return f"it failed with {type(error).__name__}: {error}" if error else future.result()

@@ -30,7 +30,7 @@ def read_tensors(path: Path) -> dict[str, Any]:
 
 
 def write_tensors(path: Path, content: Mapping[str, Any]) -> None:
-    # Given a path, torch would store the draft's random name, and report a full disk as a RuntimeError.
+    # Given a path, torch would store the draft's random name, and hide that a disk is full.
     with atomically(path) as draft, draft.open("wb") as file:
         torch.save(content, file)
 
