@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedpipeline.errors import UsageError
+from fedpipeline.runs.run_files import checkpoint_files
 from fedpipeline.runs.run_folder import RunFolder
 from fedpipeline.runs.settings import Role, Settings
 from fedpipeline.storage import write_text
@@ -59,7 +60,8 @@ class SiteFolder(RunFolder):
 
     def bind(self, run: str, settings: Settings) -> None:
         known = self.checkpoints / "run.txt"
-        if any(self.checkpoints.rglob("*.pt")) and not (known.exists() and known.read_text() == run):
+        begun = any(map(Path.exists, checkpoint_files(self.checkpoints)))
+        if begun and not (known.exists() and known.read_text() == run):
             raise UsageError(f"{self.path} holds a part of another run. Choose another --out, or give --overwrite.")
         write_text(known, run)
         self.write_settings(settings)

@@ -1,9 +1,8 @@
 """The run folder: whose it is, and what is stored in it."""
 
 import json
-import shutil
 from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -16,13 +15,16 @@ from fedpipeline.errors import UsageError
 from fedpipeline.federation.rounds import RoundRecord
 from fedpipeline.federation.strategies.averaging import State
 from fedpipeline.runs.defaults import checked
+from fedpipeline.runs.run_files import NETWORK_FILES, checkpoint_files, model_files, remove_drafts, remove_files
 from fedpipeline.runs.settings import Role, Settings
-from fedpipeline.runs.settings_file import ADAPTED, read_file
-from fedpipeline.storage import AnyPath, choose_run_folder, remove_drafts, write_text
+from fedpipeline.runs.settings_file import read_file
+from fedpipeline.storage import AnyPath, choose_run_folder, naming_full_disk, write_text
+from fedpipeline.tasks import DEFAULT_TASK, TASKS
 from fedpipeline.training.weights import read_tensors, write_tensors
 
 FORMAT = 1
 LIBRARIES = ("monai", "torch", "pytorch-ignite", "numpy", "nibabel", "onnxruntime")
+RESUMING = "Without --overwrite, the run goes on from its last whole round."
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class RunFolder:
         if any(self.path.resolve() in (each, each.parent.parent) for each in starts if isinstance(each, Path)):
             return "holds the model that a site starts from. Choose another --out."
         if overwrite:
-            return None
+            return self._users_file_in_the_way(settings)
         fix = "Choose another --out, or replace it with --overwrite."
         if self.is_over():
             return f"holds a finished run. {fix}"
@@ -78,20 +80,17 @@ class RunFolder:
     @contextmanager
     def claimed(self, settings: Settings, *, overwrite: bool) -> Iterator[None]:
         """Hold the folder for this process, and store the settings in it."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout as error:
-            raise UsageError(f"{self.path} is in use by another run. Wait for it, or choose another --out.") from error
-        with lock:
-            self.require_usable(settings, overwrite=overwrite)
-            if overwrite:
-                self._clear()
-            for ours in self._own_folders():
-                remove_drafts(ours)
-            self.write_settings(settings)
-            self.checkpoints.mkdir(exist_ok=True)
-            yield
+        with ExitStack() as held:
+            with naming_full_disk(self.path):
+                held.enter_context(self._lock())
+                self.require_usable(settings, overwrite=overwrite)
+                remove_drafts([*(files := self._own_files()), self.path / "federation.yaml"])
+                if overwrite:
+                    remove_files(files, self.path)
+                self.write_settings(settings)
+            with naming_full_disk(self.path, RESUMING):
+                self.checkpoints.mkdir(exist_ok=True)
+                yield
 
     def write_settings(self, settings: Settings) -> None:
         versions = {"fedpipeline": __version__} | {name: version(name) for name in LIBRARIES}
@@ -112,20 +111,39 @@ class RunFolder:
     def write_metrics(self, metrics: dict[str, Any]) -> None:
         write_text(self.path / "metrics.json", json.dumps({"format": FORMAT, **metrics}, indent=1) + "\n")
 
-    def _clear(self) -> None:
-        """Remove what a run writes, and nothing that the user has put beside it."""
-        for name in ("metrics.json", "report.html"):  # first, so that a kill leaves nothing that looks finished
-            (self.path / name).unlink(missing_ok=True)
-        for folder in self._own_folders():
-            if folder.exists():
-                shutil.rmtree(folder)
+    def _lock(self) -> AbstractContextManager[object]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            return FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout as error:
+            raise UsageError(f"{self.path} is in use by another run. Wait for it, or choose another --out.") from error
 
-    def _own_folders(self) -> list[Path]:
-        """An adapted model has no settings beside it, unlike a run that the user has put there."""
-        adapted = [
-            each for each in self.path.glob(f"{ADAPTED}/*/bundles") if not each.with_name("federation.yaml").exists()
+    def _own_files(self) -> list[Path]:
+        """All that the run here may have written, but for its settings.
+
+        The metrics come first, so that a kill while they are removed leaves nothing that looks finished.
+        """
+        if not (file := self.path / "federation.yaml").is_file():
+            return []
+        stored = read_file(file)  # unchecked, since settings that no longer pass must not block --overwrite
+        task = TASKS.get(str(stored.get("task")), DEFAULT_TASK)
+        adapted = (self.checkpoints / "adapted.pt").exists() or "adapted_models" in self.metrics()
+        sites = map(str, stored.get("sites") or ()) if adapted else ()
+        return [
+            self.path / "metrics.json",
+            self.path / "report.html",
+            *model_files(self.path, task.bundles, sites),
+            *checkpoint_files(self.checkpoints),
+            *(self.checkpoints / name for name in NETWORK_FILES),
         ]
-        return [self.checkpoints, self.path / "bundles", *adapted]
+
+    def _users_file_in_the_way(self, settings: Settings) -> str | None:
+        """A run of another task, or with other sites, writes where the one that it replaces did not."""
+        own, sites = set(self._own_files()), settings.sites if settings.rounds_to_adapt else ()
+        for path in model_files(self.path, TASKS[settings.task].bundles, sites):
+            if path not in own and path.exists(follow_symlinks=False):
+                return f"holds {path}, which its run did not write. The new run would replace it, so move it first."
+        return None
 
 
 Folder = TypeVar("Folder", bound=RunFolder)

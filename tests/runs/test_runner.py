@@ -1,15 +1,17 @@
 import json
 import shutil
+import tempfile
 
 import pytest
 import torch
 import yaml
 
 import fedpipeline
-from fedpipeline.errors import UsageError
+from fedpipeline.errors import DiskFullError, UsageError
 from fedpipeline.federation.progress import Progress
 from fedpipeline.runs.federation_spec import FederationSpec
-from tests.phantoms import voxels_of
+from tests.disks import small_disk
+from tests.phantoms import make_site, voxels_of
 
 
 def weights(run_path):
@@ -77,16 +79,31 @@ def test_fine_tuning_an_adapted_model_inherits_its_runs_settings(federation_file
     assert spec.settings.planes == ["axial"]
 
 
-def test_an_interrupted_run_resumes_to_the_weights_of_an_unbroken_one(run, federation_file, tmp_path):
+def test_a_run_that_was_interrupted_or_filled_its_disk_resumes_to_the_weights_of_an_unbroken_one(
+    run, federation_file, tmp_path
+):
     class CtrlC(Progress):
         def round(self, done, loss):
             if done == 2:
                 raise KeyboardInterrupt
 
+    class FillDisk(Progress):
+        def step(self, site, share):
+            if when == "step":
+                leave_room(20_000)
+
+        def note(self, text):
+            if when in text:
+                leave_room(20_000)
+
     with pytest.raises(KeyboardInterrupt):
         fedpipeline.run_federation(federation_file, out=tmp_path, progress=CtrlC())
     with pytest.raises(UsageError, match="unfinished run with other seed"):
         fedpipeline.run_federation(federation_file, out=tmp_path, seed=1)
+    for when, folder in (("step", "checkpoints"), ("Writing the bundles", "bundles")):  # noqa: B007
+        advice = f"{tmp_path}/{folder}.* its disk .* is full.* goes on from its last whole round"
+        with small_disk() as leave_room, pytest.raises(DiskFullError, match=advice):
+            fedpipeline.run_federation(federation_file, out=tmp_path, progress=FillDisk())
     with pytest.raises(UsageError, match="is an unfinished run"):
         fedpipeline.segment(federation_file.parent / "north", tmp_path / "masks", model=tmp_path)
     before = json.loads((tmp_path / "metrics.json").read_text())["rounds"]
@@ -95,9 +112,25 @@ def test_an_interrupted_run_resumes_to_the_weights_of_an_unbroken_one(run, feder
     torch.testing.assert_close(weights(tmp_path), weights(run.path), rtol=0, atol=0)
 
 
+def test_a_full_temporary_disk_is_named_with_the_way_to_another(tmp_path):
+    site = make_site(tmp_path / "site", [1])
+    with small_disk(1000), pytest.raises(DiskFullError, match=f"{tempfile.gettempdir()} .* is full.* set TMPDIR"):
+        fedpipeline.run_federation(sites={"only": site}, out=tmp_path / "run")
+    assert fedpipeline.check(site).problems == []
+
+
 def test_overwrite_replaces_a_run_and_keeps_the_users_files(run, tmp_path, cli):
     out = shutil.copytree(run.path, tmp_path / "run")
-    (out / "notes.txt").write_text("mine")
+    shutil.copytree(out / "adapted/north", out / "adapted/north-best")
+    shutil.copytree(out / "bundles/refiner", out / "bundles/unet")
+    mine = ["notes.txt", "bundles/notes.txt", "bundles/refiner/models/best.pt", "bundles/.20240101.notes"]
+    mine += ["checkpoints/best.pt", "checkpoints/federated/site-0/3 copy.pt", "adapted/_b_[red]x/bundles/a.txt"]
+    for name in [*mine, "checkpoints/.0123abcd.pooled.pt", "checkpoints/pooled/site-0/.0123abcd.9.pt"]:
+        (out / name).write_text("mine")
+    copies = [path for name in ("adapted/north-best", "bundles/unet") for path in (out / name).rglob("*.*")]
+    before = {path: path.read_bytes() for path in (*copies, *(out / name for name in mine))}
+    with pytest.raises(UsageError, match=r"bundles/unet/\S+, which its run did not write"):
+        fedpipeline.run_federation(task="custom", out=out, overwrite=True)
     file = tmp_path / "again.yaml"
     file.write_text((run.path / "federation.yaml").read_text().replace("compare: true", "compare: false"))
     done = cli("run-federation", file, "--rounds", 1, "--seed", 1, "--out", out, "--overwrite")
@@ -105,8 +138,8 @@ def test_overwrite_replaces_a_run_and_keeps_the_users_files(run, tmp_path, cli):
     assert "round 1/1" in done.stderr
     assert "<b>[red]x" in done.stdout
     assert "best thresholds" in done.stdout
-    assert (out / "notes.txt").read_text() == "mine"
-    assert not (out / "checkpoints/pooled.pt").exists()
+    assert before == {path: path.read_bytes() for path in before}
+    assert not list(out.glob("checkpoints/*pooled*"))
     assert not (out / "adapted/north/bundles").exists()
     assert not torch.equal(weights(out)["head1.weight"], weights(run.path)["head1.weight"])
 
