@@ -1,28 +1,29 @@
 """All that is written for one case. `segment` and the bundles both come here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from nibabel import Nifti1Image
 
 from fedpipeline.datasets.file_names import STRUCTURES_MARK, structures_beside
 from fedpipeline.errors import InputError
+from fedpipeline.inference.marks import SideFile, map_note, mark_of_map, mark_of_overlay, mark_of_seg, mark_seg
 from fedpipeline.inference.measurements import measure
 from fedpipeline.inference.quality import quality_problem
-from fedpipeline.inference.stamps import MASK_ENDING, Earlier, Stamp, digest_of_voxels, free_name
-from fedpipeline.inference.tables import write_label_table
+from fedpipeline.inference.stamps import Earlier, Stamp, digest_of_voxels, write_stamped
 from fedpipeline.io.dicom_series import Series
 from fedpipeline.io.labels import note_of, read_label
-from fedpipeline.io.volume import Source, Volume, as_nifti, image_suffix, without_suffix, write_volume
+from fedpipeline.io.volume import Source, Volume, as_nifti, without_suffix, write_volume
 from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.conform import Geometry, restore_map
 from fedpipeline.storage import shortened
 from fedpipeline.tasks import Task
 
-MAP_NOTE = "probability of one class"
 NAME_LENGTH = 100  # of a class in a file's name
 
 
@@ -33,6 +34,7 @@ class Segmentation:
     `others` are the files beside the mask, and `skipped` says that an earlier call had made them all.
     Where nothing is written, the mask is given as an `image` instead, and the mask of its `structures`, if the model
     labels such, beside it.
+    `table` is the file that holds the case's row, and `notes` say what was done to spare a file of the user's.
     """
 
     case: str
@@ -46,6 +48,9 @@ class Segmentation:
     sequence: str | None = None  # that the scan was taken for
     series: str | None = None  # the DICOM series that was taken
     task: Task | None = field(default=None, repr=False, compare=False)  # that of the `volumes`
+    corrected: bool = False  # whether the `volumes` are those of a mask that was edited since it was written
+    table: Path | None = None
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def failed(cls, case: str, error: InputError | MemoryError) -> "Segmentation":
@@ -127,98 +132,92 @@ class Outputs:
     def others(self) -> tuple[Path, ...]:
         return tuple(path for path in (self.seg, self.overlay, *self.maps, self.structures) if path)
 
-    def write(self, case: str, prediction: Prediction, stamp: Stamp) -> Segmentation:
-        """The mask comes last, so that a case that has one is whole."""
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The mask comes last. Files are put in place in this order, so that a case that has a mask is whole."""
+        return (*self.others, self.mask)
+
+    def within(self, folder: Path) -> Self:
+        """The same names in another folder."""
+        structures, seg, overlay = (path and folder / path.name for path in (self.structures, self.seg, self.overlay))
+        return type(self)(folder / self.mask.name, structures, seg, overlay, [folder / path.name for path in self.maps])
+
+    def require_replaceable(self, earlier: Earlier | None) -> None:
+        """Refuse if the `earlier` mask, or any file that is in the place of another, is not as we wrote it."""
+        for each in (earlier, self.structures and Earlier.at(self.structures), *self._side_files):
+            if each:
+                each.require_replaceable()
+
+    def done_before(self, case: str, earlier: Earlier, stamp: Stamp, task: Task) -> Segmentation | None:
+        """The outcome of an earlier call that made all these files from the same scans and model, or None."""
+        if not earlier.is_done(stamp) or any(each.is_due(stamp.origin) for each in self._side_files):
+            return None
+        structures = Earlier.at(self.structures) if self.structures else None
+        if self.structures and not (structures and (structures.stamp or stamp).origin == stamp.origin):
+            return None
+        corrected = earlier.edited or bool(structures and (structures.edited or not structures.stamp))
+        volumes = _measured_again(earlier, structures, task)
+        return Segmentation(case, self.mask, volumes, None, self.others, skipped=True, task=task, corrected=corrected)
+
+    def write(self, prediction: Prediction, stamp: Stamp, *, spare_core: bool) -> tuple[dict[str, float], str | None]:
+        """Write every file, and return the volumes and the problem. A `spare_core` takes the structures and volumes."""
+        stamp = replace(stamp, skull=prediction.geometry.extracted)
+        if not spare_core:
+            return self._write_structures(prediction, stamp), self._write_main(prediction, stamp)
+        with ThreadPoolExecutor(1) as pool:
+            volumes = pool.submit(self._write_structures, prediction, stamp)
+            problem = self._write_main(prediction, stamp)
+            return volumes.result(), problem
+
+    def _write_structures(self, prediction: Prediction, stamp: Stamp) -> dict[str, float]:
+        """Write the mask of structures, if there is one, and return the volumes."""
+        if self.structures:
+            write_stamped(replace(prediction.as_volume(main=False, stamp=stamp), path=self.structures))
+        return prediction.volumes
+
+    def _write_main(self, prediction: Prediction, stamp: Stamp) -> str | None:
+        """Write the main mask and the files that show it, and return its problem."""
         task, scan, problem = prediction.task, prediction.scan, prediction.problem
-        if self.structures and (earlier := Earlier.at(self.structures)):
-            earlier.require_replaceable()
-        for path in self.maps:
-            if (earlier := Earlier.at(path)) and earlier.mask.note != MAP_NOTE:
-                raise InputError(f"{path} is not an earlier probability map, and would be lost. Move it.")
         if self.seg:
             from fedpipeline.io.dicom_seg import SourceError, write_seg
 
             try:
                 write_seg(scan, prediction.main_mask, task.tissues or task, self.seg)
+                mark_seg(self.seg, stamp.origin)
             except SourceError as error:
                 problem = problem or str(error)
         if self.overlay:
             from fedpipeline.inference.overlay import write_overlay
 
-            write_overlay(scan, prediction.mask, task, self.overlay)
+            write_overlay(scan, prediction.mask, task, self.overlay, stamp.origin)
         for channel, path in enumerate(self.maps, 1):
             voxels = restore_map(prediction.main_map(channel), prediction.geometry).clip(0, 1)
-            write_volume(replace(scan, voxels=voxels, path=path, note=MAP_NOTE, stamp=""))
-        stamp = replace(stamp, passed=not problem, skull=prediction.geometry.extracted)
-        if self.structures:
-            write_volume(replace(prediction.as_volume(main=False, stamp=stamp), path=self.structures))
-        write_volume(replace(prediction.as_volume(main=True, stamp=stamp), path=self.mask))
-        return Segmentation(
-            case,
-            self.mask,
-            prediction.volumes,
-            problem,
-            tuple(filter(Path.exists, self.others)),
-            sequence=prediction.sequence,
-            series=str(scan.series) if scan.series else None,
-            task=task,
-        )
+            write_volume(replace(scan, voxels=voxels, path=path, note=map_note(stamp.origin, voxels), stamp=""))
+        stamp = replace(stamp, passed=not problem)
+        write_stamped(replace(prediction.as_volume(main=True, stamp=stamp), path=self.mask))
+        return problem
 
-    def measured_again(self, earlier: Earlier, task: Task) -> dict[str, float]:
-        """The volumes of masks that an earlier call wrote, and that may have been corrected since.
-
-        A corrected mask of tissues gives their volumes, and the mask of structures all others.
-        """
-        main, skull = earlier.mask, bool(earlier.stamp and earlier.stamp.skull)
-        if not (self.structures and task.tissues):
-            return measure(main.voxels, task, main.voxel_ml, skull=skull)
-        volumes = measure(read_label(self.structures).voxels, task, main.voxel_ml, skull=skull)
-        if earlier.edited:
-            tissues = measure(main.voxels, task.tissues, main.voxel_ml, skull=True)
-            whole_brain = volumes["ventricular_csf"] + tissues["gm"] + tissues["wm"]
-            corrected = tissues | {"whole_brain": whole_brain, "intracranial": sum(tissues.values())}
-            volumes = {name: corrected.get(name, ml) for name, ml in volumes.items()}
-        return volumes
+    @property
+    def _side_files(self) -> list[SideFile]:
+        kinds = [(self.seg, "segmentation", mark_of_seg), (self.overlay, "overlay", mark_of_overlay)]
+        kinds += [(path, "probability map", mark_of_map) for path in self.maps]
+        return [SideFile(path, kind, read_mark) for path, kind, read_mark in kinds if path]
 
 
-@dataclass(frozen=True)
-class Destination:
-    """Where masks go, and how a case gets there without anything being lost.
+def _measured_again(earlier: Earlier, structures: Earlier | None, task: Task) -> dict[str, float]:
+    """The volumes of masks that an earlier call wrote, and that may have been corrected since.
 
-    Args:
-        out: a folder or, for one case, the mask's file.
-        model: the digest of the model. Without one, no case counts as done.
-        names: those of all cases of the call, which no other case may be renamed to.
+    A corrected mask of tissues gives their volumes, and the mask of structures all others.
     """
-
-    out: Path
-    task: Task
-    model: str = ""
-    names: frozenset[str] = frozenset()
-    overlay: bool = False
-    maps: bool = False
-
-    def store(
-        self, case: str, sources: Sequence[Source], sequence: str, predict: Callable[[], Prediction]
-    ) -> Segmentation:
-        """Write all of a case's files, unless an earlier call has. `predict` is called only if they are due."""
-        stamp, name = Stamp.of(sources, self.model), case
-        if image_suffix(self.out):
-            path, earlier = self.out, Earlier.at(self.out)
-        else:
-            name, earlier = free_name(self.out, case, stamp, self.names)
-            path = self.out / f"{name}{MASK_ENDING}"
-        outputs = Outputs.beside(path, sources[0], self.task, overlay=self.overlay, maps=self.maps)
-        try:
-            if earlier and earlier.is_done(stamp) and all(other.exists() for other in outputs.others):
-                volumes, others = outputs.measured_again(earlier, self.task), outputs.others
-                return Segmentation(name, path, volumes, None, others, True, sequence=sequence, task=self.task)
-            if earlier:
-                earlier.require_replaceable()
-            outcome = outputs.write(name, predict(), stamp)
-            if self.task.tissues and not image_suffix(self.out):
-                write_label_table(self.out / "dseg.tsv", self.task.tissues)
-                write_label_table(self.out / f"{STRUCTURES_MARK}_dseg.tsv", self.task)
-            return outcome
-        except (InputError, MemoryError) as error:
-            return Segmentation.failed(name, error)  # under the name that its mask would have had
+    main, skull = earlier.mask, bool(earlier.stamp and earlier.stamp.skull)
+    if not (structures and task.tissues):
+        return measure(main.voxels, task, main.voxel_ml, skull=skull)
+    # An editor may have saved the values as floats.
+    label = structures.mask if structures.mask.voxels.dtype == np.uint8 else read_label(structures.mask.path)
+    volumes = measure(label.voxels, task, main.voxel_ml, skull=skull)
+    if earlier.edited:
+        tissues = measure(main.voxels, task.tissues, main.voxel_ml, skull=True)
+        whole_brain = volumes["ventricular_csf"] + tissues["gm"] + tissues["wm"]
+        corrected = tissues | {"whole_brain": whole_brain, "intracranial": sum(tissues.values())}
+        volumes = {name: corrected.get(name, ml) for name, ml in volumes.items()}
+    return volumes

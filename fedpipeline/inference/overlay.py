@@ -7,13 +7,12 @@ import numpy as np
 from nibabel import orientations
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
-from fedpipeline.errors import InputError
+from fedpipeline.inference.marks import OVERLAY_SOFTWARE, mark_text
 from fedpipeline.io.volume import Volume
 from fedpipeline.storage import atomically, shortened
 from fedpipeline.tasks import Task
 from fedpipeline.tasks.classes import MAX_CLASSES, colour_of
 
-MARK = "fedpipeline overlay"
 OPACITY = 0.4
 PIXELS_PER_MM = 2
 GAP, LINE_HEIGHT, LEAST_WIDTH = 8, 22, 700  # pixels
@@ -21,13 +20,11 @@ LEGEND_LENGTH = 60  # characters of a class's name
 PALETTE = np.array([colour_of(value) for value in range(MAX_CLASSES + 1)])
 
 
-def write_overlay(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
+def write_overlay(scan: Volume, mask: np.ndarray, task: Task, path: Path, origin: str) -> None:
     """Three planes, bare and with the mask, over a legend. It holds no text of the scan's.
 
-    A mask of structures is shown after that of their tissues.
+    A mask of structures is shown after that of their tissues. `origin` is that of the mask's stamp.
     """
-    if path.exists() and MARK.encode() not in path.read_bytes():
-        raise InputError(f"{path} is not an earlier overlay, and would be lost. Move it.")
     layers = [(task.in_tissues(mask), task.tissues)] if task.tissues else []
     layers.append((mask, task))
     through = mask == task.values[task.shown] if task.shown in task.values else mask
@@ -41,7 +38,9 @@ def write_overlay(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> Non
     for part, top in zip(parts, tops, strict=False):
         picture.paste(part, (0, top))
     with atomically(path) as draft:
-        (tags := PngImagePlugin.PngInfo()).add_text("Software", MARK)
+        (tags := PngImagePlugin.PngInfo()).add_text(
+            "Software", f"{OVERLAY_SOFTWARE}; {mark_text(origin, picture.tobytes())}"
+        )
         picture.save(draft, "PNG", pnginfo=tags)
 
 

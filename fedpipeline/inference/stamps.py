@@ -9,7 +9,6 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 from typing import Self
 
@@ -19,9 +18,19 @@ from nibabel.filebasedimages import FileBasedImage
 from fedpipeline import __version__
 from fedpipeline.errors import InputError
 from fedpipeline.io.dicom_series import Series
-from fedpipeline.io.volume import Source, Volume, files_of, read_volume
+from fedpipeline.io.mgh_comments import add_comment, read_comment
+from fedpipeline.io.volume import (
+    ITK_SUFFIXES,
+    STAMP_KEY,
+    Source,
+    Volume,
+    files_of,
+    image_suffix,
+    read_volume,
+    write_volume,
+)
 from fedpipeline.preprocessing.intensities import sidecar
-from fedpipeline.storage import sha256_of
+from fedpipeline.storage import require_room_in, sha256_of
 
 MASK_ENDING = "_dseg.nii.gz"
 
@@ -30,7 +39,7 @@ MASK_ENDING = "_dseg.nii.gz"
 class Stamp:
     """Digests of the scans' `place` and `content`, of the `model`, and of the mask's `voxels` as written.
 
-    It also says whether the mask `passed` its check, and whether the scan had a `skull`.
+    It also says whether the scan had a `skull` and, in a case's main mask, whether that `passed` its check.
     """
 
     place: str
@@ -55,6 +64,11 @@ class Stamp:
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read ({error.strerror}). Check the file.") from error
 
+    @property
+    def origin(self) -> str:
+        """One digest of the scans' content and of the model, which all files of one prediction share."""
+        return digest_of_text(self.content + self.model)
+
     def __str__(self) -> str:
         return json.dumps(asdict(self))
 
@@ -68,16 +82,19 @@ class Earlier:
 
     @classmethod
     def at(cls, path: Path) -> Self | None:
+        """None if the place is vacant. A file that cannot be read may be all that is left of someone's work."""
+        if is_vacant(path):
+            return None
         try:
             mask = read_volume(path)
-        except InputError as error:
-            broken = error.__cause__ and not isinstance(error.__cause__, PermissionError | MemoryError)
-            if broken or not path.exists() or not path.stat().st_size:
-                return None
-            raise InputError(f"{path} is not an earlier mask, and would be lost. Write to another place.") from error
+            text = read_comment(path, STAMP_KEY) if image_suffix(path) == ".mgz" else mask.stamp
+        except Exception as error:  # the readers raise errors of every kind on a broken header
+            raise InputError(
+                f"{path} cannot be read as an earlier mask, and would be lost. Move it, or write to another place."
+            ) from error
         try:
-            return cls(mask, Stamp(**json.loads(mask.stamp)))
-        except (ValueError, TypeError):
+            return cls(mask, Stamp(**json.loads(text)))
+        except ValueError, TypeError:
             return cls(mask, None)
 
     @cached_property
@@ -99,14 +116,26 @@ class Earlier:
             raise InputError(f"{self.mask.path} {cause}, and would be lost. Move it, or write to another place.")
 
 
-def free_name(folder: Path, case: str, ours: Stamp, taken: Iterable[str] = ()) -> tuple[str, Earlier | None]:
-    """`case`, or `case-2` and so on where the folder holds another scan's mask of that name."""
-    for name in (f"{case}-{number}" if number > 1 else case for number in count(1)):
-        if name == case or name not in taken:
-            earlier = Earlier.at(folder / f"{name}{MASK_ENDING}")
-            if not (earlier and earlier.is_of_other_scans(ours)):
-                break
-    return name, earlier
+def is_vacant(path: Path) -> bool:
+    """Whether nothing is there, or only an empty file, such as `mktemp` makes."""
+    return not path.exists(follow_symlinks=False) or (path.is_file() and not path.stat().st_size)
+
+
+def write_stamped(mask: Volume) -> None:
+    """Write the draft of a mask with its stamp, in any format."""
+    write_volume(mask)
+    if (suffix := image_suffix(mask.path)) == ".mgz":
+        add_comment(mask.path, STAMP_KEY, mask.stamp)
+    elif suffix in ITK_SUFFIXES and not _reads_back(mask):  # ITK overlooks a disk that fills during its last block
+        require_room_in(mask.path)
+        raise InputError(f"{mask.path} was not written whole. Check its disk, and repeat the command.")
+
+
+def _reads_back(mask: Volume) -> bool:
+    try:
+        return np.array_equal(read_volume(mask.path).voxels, mask.voxels)
+    except InputError:
+        return False
 
 
 def digest_of_files(paths: Iterable[Path]) -> str:
@@ -115,6 +144,10 @@ def digest_of_files(paths: Iterable[Path]) -> str:
 
 def digest_of_text(text: str) -> str:
     return _digest([text.encode()])
+
+
+def digest_of_bytes(content: bytes | memoryview) -> str:
+    return _digest([content])
 
 
 def digest_of_model(paths: Iterable[Path]) -> str:

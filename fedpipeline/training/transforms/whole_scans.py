@@ -13,7 +13,8 @@ from fedpipeline.datasets.cases import case_name
 from fedpipeline.datasets.cohort import load_record, scans_of
 from fedpipeline.datasets.served_scans import served_sequence
 from fedpipeline.errors import InputError
-from fedpipeline.inference.outputs import Destination, Prediction
+from fedpipeline.inference.destination import Destination
+from fedpipeline.inference.outputs import Prediction
 from fedpipeline.io.volume import read_volume
 from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.conform import conform, restore
