@@ -189,9 +189,8 @@ class Site(ClientAlgo):
             raise AbortedError
 
     def _saved_before(self, round_: int) -> Sequence[Path]:
-        return sorted(
-            (path for path in self.folder.glob("[0-9]*.pt") if int(path.stem) < round_), key=lambda p: int(p.stem)
-        )
+        stored = {path.name for path in self.folder.glob("*.pt")}  # a user's copies may lie among them
+        return [self.folder / name for earlier in range(round_) if (name := f"{earlier}.pt") in stored]
 
     def _save(self, round_: int) -> None:
         """Keep the round before too: the server may be killed before it stores this one."""

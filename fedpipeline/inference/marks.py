@@ -98,7 +98,7 @@ def mark_of_seg(path: Path) -> Mark | None:
     from fedpipeline.io.dicom_seg import MAKER
 
     seg = pydicom.dcmread(path)
-    ours = seg.Manufacturer == MAKER and seg.file_meta.ImplementationVersionName.startswith("highdicom")
+    ours = seg.Manufacturer == MAKER and str(seg.file_meta.ImplementationVersionName).startswith("highdicom")
     return Mark(intact=8 * len(seg.PixelData) >= seg.Rows * seg.Columns * seg.NumberOfFrames) if ours else None
 
 

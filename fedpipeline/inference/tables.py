@@ -26,6 +26,7 @@ from fedpipeline.tasks import Task
 VOLUMES = "volumes.csv"
 EARLIER_VOLUMES = "volumes-earlier.csv"
 DIGEST_ATTRIBUTE = "user.fedpipeline.digest"
+HEADER = r"case(,[^\sA-Z,]+)+,quality"
 NUMBER = r"(\d+\.\d\d)?"
 CELLS = {"case": r".+", "sequence": r"\w*", "model": r"(shipped|trained)-[0-9a-f]{8}", "quality": r"ok|failed: .+"}
 
@@ -60,7 +61,7 @@ class _OwnTable:
 
     def has_our_cells(self) -> bool:
         patterns = [re.compile(CELLS.get(column, NUMBER), re.DOTALL) for column in self.header]
-        return (self.header[:1], self.header[-1:]) == (["case"], ["quality"]) and all(
+        return bool(re.fullmatch(HEADER, ",".join(self.header))) and all(
             len(row) == len(patterns) and all(map(re.Pattern.fullmatch, patterns, row, strict=True))
             for row in self.rows.values()
         )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nibabel.freesurfer.mghformat import MGHHeader, footer_dtype
 
+from fedpipeline.io.nibabel_writing import COMPRESSION
 from fedpipeline.storage import atomically
 
 COMMAND_TAG = 3
@@ -21,7 +22,7 @@ def add_comment(path: Path, key: str, text: str) -> None:
     line = f"{key} {text}\0".encode()
     content = gzip.decompress(path.read_bytes()) + TAG_HEAD.pack(COMMAND_TAG, len(line)) + line
     with atomically(path) as draft:
-        draft.write_bytes(gzip.compress(content, compresslevel=1))
+        draft.write_bytes(gzip.compress(content, COMPRESSION))
 
 
 def read_comment(path: Path, key: str) -> str:

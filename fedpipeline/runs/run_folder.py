@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Set
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -127,7 +127,9 @@ class RunFolder:
             return []
         stored = read_file(file)  # unchecked, since settings that no longer pass must not block --overwrite
         task = TASKS.get(str(stored.get("task")), DEFAULT_TASK)
-        adapted = (self.checkpoints / "adapted.pt").exists() or "adapted_models" in self.metrics()
+        adapted = (self.checkpoints / "adapted.pt").exists()
+        with suppress(ValueError):  # damaged metrics must not block it either
+            adapted = adapted or "adapted_models" in self.metrics()
         sites = map(str, stored.get("sites") or ()) if adapted else ()
         return [
             self.path / "metrics.json",

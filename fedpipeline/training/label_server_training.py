@@ -11,6 +11,7 @@ from fedpipeline.datasets.cohort import Cohort, Record, find_cohort, load_record
 from fedpipeline.datasets.served_scans import site_of
 from fedpipeline.errors import InputError
 from fedpipeline.io.annotations import tag_of
+from fedpipeline.storage import atomically
 from fedpipeline.tasks import Task
 from fedpipeline.tasks.task import FINE_TUNING_RATE
 from fedpipeline.training.trainers.base import SliceTrainer
@@ -37,7 +38,8 @@ def prepare(trainer: SliceTrainer, root: Path, task: Task) -> None:
     if (weights := root / "models/model.pt").exists():
         trainer.scale_rates(FINE_TUNING_RATE)
         if not weights.with_name(BACKUP).exists():
-            shutil.copyfile(weights, weights.with_name(BACKUP))
+            with atomically(weights.with_name(BACKUP)) as draft:
+                shutil.copyfile(weights, draft)
     loader.subjects += [load_record(record, task) for record in _earlier_labels(root, task)]
     if not loader.subjects:
         raise InputError("There is no labelled scan to train on. Submit a label first.")

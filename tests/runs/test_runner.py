@@ -100,13 +100,13 @@ def test_a_run_that_was_interrupted_or_filled_its_disk_resumes_to_the_weights_of
         fedpipeline.run_federation(federation_file, out=tmp_path, progress=CtrlC())
     with pytest.raises(UsageError, match="unfinished run with other seed"):
         fedpipeline.run_federation(federation_file, out=tmp_path, seed=1)
+    before = json.loads((tmp_path / "metrics.json").read_text())["rounds"]
     for when, folder in (("step", "checkpoints"), ("Writing the bundles", "bundles")):  # noqa: B007
         advice = f"{tmp_path}/{folder}.* its disk .* is full.* goes on from its last whole round"
         with small_disk() as leave_room, pytest.raises(DiskFullError, match=advice):
             fedpipeline.run_federation(federation_file, out=tmp_path, progress=FillDisk())
     with pytest.raises(UsageError, match="is an unfinished run"):
         fedpipeline.segment(federation_file.parent / "north", tmp_path / "masks", model=tmp_path)
-    before = json.loads((tmp_path / "metrics.json").read_text())["rounds"]
     resumed = fedpipeline.run_federation(federation_file, out=tmp_path)
     assert resumed.metrics["rounds"][:2] == before
     torch.testing.assert_close(weights(tmp_path), weights(run.path), rtol=0, atol=0)
