@@ -308,6 +308,8 @@ def _show_case(result: "Segmentation") -> None:
         print(f"{result.mask}: {in_words(result.volumes, result.task)}{when}", flush=True)
     for path in result.others:
         print(path, flush=True)
+    for note in result.notes:
+        print(note, file=sys.stderr)
     if result.problem:
         written = ", though its mask is written" if result.mask else ""
         print(f"{result.case} failed{written}: {result.problem}", file=sys.stderr)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,8 +11,9 @@ from fedpipeline.datasets.cases import Case, case_name, sequence_of
 from fedpipeline.datasets.file_names import LABEL, structures_beside
 from fedpipeline.datasets.inputs import find_scans
 from fedpipeline.errors import InputError, UsageError
+from fedpipeline.inference.destination import Destination
 from fedpipeline.inference.model import Model
-from fedpipeline.inference.outputs import Destination, Prediction, Segmentation
+from fedpipeline.inference.outputs import Prediction, Segmentation
 from fedpipeline.inference.stamps import MASK_ENDING
 from fedpipeline.inference.tables import VolumeTable
 from fedpipeline.io.dicom_series import Series
@@ -70,15 +70,12 @@ def segment(
     # Where cores were asked to stay free, the other cases' reading and writing count against the limit.
     pool = ThreadPoolExecutor(threads if threads == cores() else threads + 1 - lanes(len(cases), threads))
     names = frozenset(case.name for case in cases)
-    destination = Destination(place, network.task, network.digest, names, overlay, probabilities) if place else None
+    options = {"overlay": overlay, "maps": probabilities, "spare_core": threads > lanes(len(cases), threads)}
+    destination = Destination(place, network.task, network.digest, names, **options) if place else None
     results = []
     with side_by_side(partial(_outcome, network, pool, destination), cases, threads) as outcomes, abandoning(pool):
         for result in outcomes:
-            # A failed case keeps its earlier row if the mask that the row describes is still there.
-            if table and (result.mask or not table.path.with_name(result.case + MASK_ENDING).exists()):
-                quality = f"failed: {result.problem}" if result.problem else "ok"
-                if earlier_table := table.put(result.case, result.volumes, quality, result.sequence):
-                    result = replace(result, others=(*result.others, earlier_table))
+            result = table.enter(result) if table else result
             results.append(result)
             if on_case:
                 on_case(result)

@@ -17,6 +17,7 @@ from nibabel.spatialimages import HeaderDataError
 
 from fedpipeline.errors import InputError
 from fedpipeline.io.dicom_series import Series
+from fedpipeline.io.nibabel_writing import write_image
 from fedpipeline.storage import atomically
 
 Source = Path | Series | FileBasedImage
@@ -126,9 +127,9 @@ def write_volume(volume: Volume) -> None:
         if suffix in ITK_SUFFIXES:
             _write_with_itk(volume, draft)
         elif suffix == ".mgz":
-            nib.MGHImage(volume.voxels, volume.affine_mm).to_filename(draft)
+            write_image(nib.MGHImage(volume.voxels, volume.affine_mm), draft)
         else:
-            as_nifti(volume).to_filename(draft)
+            write_image(as_nifti(volume), draft)
 
 
 def as_nifti(volume: Volume) -> nib.Nifti1Image:
