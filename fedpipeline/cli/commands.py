@@ -114,12 +114,12 @@ def run_federation(
     "scans --model runs/ours --out masks",
 )
 def segment(
-    inputs: Annotated[list[Path], Argument(help="Image files, DICOM folders, case folders or folders of cases.")],
+    inputs: Annotated[list[Path], Argument(help="Image files, DICOM folders or zips, or folders of cases.")],
     out: Annotated[Path, Option(help="A folder for masks and volumes.csv or, for one case, the mask's file.")],
     model: Annotated[Path | None, Option(help="A run folder.", show_default="the shipped weights")] = None,
     task: TaskOfModel = None,
     series: Annotated[
-        str | None, Option(help="The DICOM series to take, by number or description, as in 5 or 3,7.")
+        str | None, Option(help="The DICOM series to take, by number or description, as in 5 or dwi=3,adc=7.")
     ] = None,
     overlay: Annotated[bool, Option("--overlay", help="Also write a PNG of each mask on its scan.")] = False,
     probabilities: Annotated[bool, Option("--probabilities", help="Also write each class's probability map.")] = False,
@@ -137,6 +137,7 @@ def segment(
         probabilities=probabilities,
         threads=threads,
         on_case=_show_case,
+        on_unused=lambda unused: print(f"Note: {unused}", file=sys.stderr),
     )
     raise typer.Exit(any(result.problem for result in results))
 

@@ -10,6 +10,7 @@ from fedpipeline.datasets.file_names import LABEL, SORTING_FOLDERS, names_anothe
 from fedpipeline.datasets.series_choice import UNFIT, stand_in_described
 from fedpipeline.errors import InputError, each_of
 from fedpipeline.io.dicom_series import Series
+from fedpipeline.io.diffusion import bval_of
 from fedpipeline.io.volume import Source, path_of
 from fedpipeline.tasks import Task
 from fedpipeline.tasks.labellings import Labelling, members_of
@@ -20,13 +21,14 @@ from fedpipeline.tasks.sequences import T1
 class Case:
     """A subject's files by role: a channel's name, or a label's. `values` are its data set's for each class.
 
-    `sequence` is that of an image that has no name to say so.
+    `sequence` is that of an image that has no name to say so. `problem` says why none of the files can be used.
     """
 
     name: str
     files: Mapping[str, Sequence[Source]]
     values: Labelling | None = None
     sequence: str | None = None
+    problem: str | None = None
 
     @property
     def labelled(self) -> bool:
@@ -37,7 +39,13 @@ class Case:
 
     def scans(self, task: Task) -> list[Source]:
         """One file or DICOM series for each channel, in the task's order."""
-        return each_of(lambda name: self._one(name, task.channels[name] or f"*_{name}.nii.gz"), task.channels)
+        if self.problem:
+            raise InputError(self.problem)
+
+        def scan(name: str) -> Source:
+            return self._one(name, task.channels[name] or f"*_{name}.nii.gz", among_several=len(task.channels) > 1)
+
+        return each_of(scan, task.channels)
 
     def scans_to_segment(self, task: Task) -> list[Source]:
         """As `scans`, but a lone file whose name says that it is another sequence is refused."""
@@ -46,6 +54,8 @@ class Case:
         if isinstance(lone, Path) and names_another_sequence(lone, channel) and not stand_in_named(lone, task):
             read = ", ".join([channel, *task.stand_ins])
             raise InputError(f"{lone} is named as another sequence, but this model reads {read}. {task.hint}")
+        if isinstance(lone, Path) and task.checks.whole_brain and bval_of(lone):
+            raise InputError(f"{lone} has b-values beside it, so it is a DWI. {task.hint}")
         return scans
 
     def label(self, task: Task, labelling: Labelling | None = None) -> Source | dict[str, Source]:
@@ -55,19 +65,34 @@ class Case:
             return {name: self._one(f"{LABEL}:{name}", f"*_{name}.nii.gz") for name in task.classes if name in drawn}
         return self._one(LABEL, "*_seg.nii.gz")
 
-    def _one(self, role: str, pattern: str) -> Source:
+    def _one(self, role: str, pattern: str, *, among_several: bool = False) -> Source:
         sources, what = self.files.get(role, ()), role.replace(":", " of ")
         listed = "; ".join(map(str, sources or self.files.get(UNFIT, ())))
         if len(sources) == 1:
             return sources[0]
-        if any(not isinstance(each, Path) for each in sources) or (UNFIT in self.files and not sources):
-            raise InputError(
-                f"{self.name} has {'several series that fit' if sources else 'no MR series that fits'} as its {what}: "
-                f"{listed}. Choose with --series NUMBER or, for training, with a pattern under `channels`."
-            )
+        if series := [each for each in sources or self.files.get(UNFIT, ()) if isinstance(each, Series)]:
+            cause = "several series that fit" if sources else "no MR series that fits"
+            advice = _advice(series, role, fitting=bool(sources), among_several=among_several)
+            raise InputError(f"{self.name} has {cause} as its {what}: {listed}. {advice}")
         if not sources:
             raise InputError(f"{self.name} has no {what}: nothing like {pattern} goes with {any_file(self)}. Add it.")
         raise InputError(f"{self.name} has several files as its {what}: {listed}. Keep one.")
+
+
+def _advice(series: Sequence[Series], channel: str, *, fitting: bool, among_several: bool) -> str:
+    """How to choose one of a case's `series` for a channel, in words that work as they stand."""
+    if not (scans := [each for each in series if each.modality == "MR" and each.slices > 1]):
+        return f"Export this patient's {channel} as an MR volume, with its slices' positions."
+    option = f"--series {channel}=" if among_several else "--series "
+    if fitting:
+        return (
+            f"Segment this case alone and choose one, as with {option}{scans[0].handle}. "
+            "For training, keep only one in its folder, or give a pattern under `channels` that only its name fits."
+        )
+    return (
+        f"Add its {channel}, from the same visit. If one of these is that, segment this case alone with {option}NUMBER "
+        "or, for training, give its name as the pattern under `channels`."
+    )
 
 
 def sequence_of(source: Source, task: Task) -> str:

@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fedpipeline.datasets.cases import Case, folder_name, naming_parts, with_distinct_names
+from fedpipeline.datasets.diffusion_files import with_diffusion_maps
 from fedpipeline.datasets.file_names import LABEL, SORTING_FOLDERS, Naming
 from fedpipeline.datasets.layouts import Description, Named, with_bids_entities, with_numbered_channels
 from fedpipeline.datasets.listing import Listing
 from fedpipeline.datasets.scan_index import ScanIndex
-from fedpipeline.datasets.series_choice import Study, studies_in
 from fedpipeline.datasets.stand_ins import is_stand_in, needed, with_best_sequence, without_sequence
+from fedpipeline.datasets.studies import Study, studies_in
 from fedpipeline.errors import InputError
 from fedpipeline.io.annotations import FINAL, identifier, tag_of
 from fedpipeline.io.volume import Source, image_suffix, path_of
@@ -43,12 +44,12 @@ def find_cases(
     chosen: dict[Path, list[Source]] = {}
     names = {}
     scans = {path: subject for path, (role, subject) in named.items() if role in task.channels and image_suffix(path)}
-    for study in studies_in(folder, listing.series, {subject for _, subject in named.values()}):
+    for study in studies_in(folder, listing.series, {subject for _, subject in named.values()}, task, series):
         if files := _conversions(study, folder, scans):
             if series is None:
                 continue
             named = {path: reading for path, reading in named.items() if path not in files}
-        for role, fitting in study.by_role(task, series).items():
+        for role, fitting in study.roles.items():
             # A role's series stand in the folder of their study as if they were one file, named after it.
             named[study.home / role] = role, "" if study.home.name.lower() in SORTING_FOLDERS else study.home.name
             chosen[study.home / role], names[study.home / role] = list(fitting), study.name
@@ -70,7 +71,7 @@ def find_cases(
         # Files that only their folder holds together are named after it.
         subject = min(subjects - {""}, key=len, default="") if "" not in subjects or not place else ""
         name = next(filter(None, map(names.get, group)), None) or subject or folder_name(folder.joinpath(*place))
-        cases.append(Case(name, with_best_sequence(roles, task), description.values(task)))
+        cases.append(Case(name, with_diffusion_maps(with_best_sequence(roles, task), task), description.values(task)))
     return sorted(_with_submitted(with_distinct_names(cases), submitted, task), key=lambda case: case.name)
 
 

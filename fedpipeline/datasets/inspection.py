@@ -103,6 +103,8 @@ def inspect(
     for site, cohort in cohorts.items():
         if cohort.skipped:
             notes.append(f"{site}: skipping the cases that lack a scan or a label: {', '.join(cohort.skipped)}.")
+        # Training names only what may be a patient's. The sequences that a case does not need are for `check` to list.
+        notes += [f"{site}: {each}" for each in cohort.unused if everything or each.patient]
         if cohort.train and not cohort.validate:
             notes.append(f"{site} trains, but has no subject for validation.")
     if task.checks.whole_brain:

@@ -9,8 +9,10 @@ from pathlib import Path
 from nibabel.filebasedimages import FileBasedImage
 
 from fedpipeline.datasets.cases import Case, case_name, sequence_of
+from fedpipeline.datasets.diffusion_files import with_diffusion_maps
 from fedpipeline.datasets.file_names import LABEL, structures_beside
 from fedpipeline.datasets.inputs import find_scans
+from fedpipeline.datasets.unused import Unused
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.inference.model import Model
 from fedpipeline.inference.outputs import Destination, Prediction, Segmentation
@@ -38,11 +40,12 @@ def segment(
     probabilities: bool = False,
     threads: int | None = None,
     on_case: Callable[[Segmentation], None] | None = None,
+    on_unused: Callable[[Unused], None] | None = None,
 ) -> list[Segmentation]:
     """Segment scans, with or without skull. A failed case does not stop the others, and a done one is skipped.
 
     Args:
-        inputs: files, DICOM folders, case folders, folders of cases or nibabel images. A case of several
+        inputs: files, DICOM folders or zips, case folders, folders of cases or nibabel images. A case of several
             sequences may also be a mapping from each channel's name to its file or image. So may a T2 or a FLAIR
             that has no name to say so, as in `{"flair": image}`.
         out: for one case, the mask's file. Otherwise a folder, which gets `<case>_dseg.nii.gz` and `volumes.csv`.
@@ -50,11 +53,14 @@ def segment(
             named as its mask. With None nothing is written, and each result holds its mask as an `image`.
         model: a run folder or a bundle's folder. The default is the shipped model.
         task: the task that the model must be for, if it is to be checked.
-        series: the DICOM series to take, by number or a part of the description; for several, a list between commas.
+        series: the DICOM series to take, by number or a part of the description; for several, a list between commas,
+            in which each may name its channel, as in `dwi=3,adc=7`.
         overlay: also write a PNG of each mask on its scan.
         probabilities: also write each class's probability map.
         threads: CPU cores to use. The default is all.
         on_case: called with each outcome as it is ready.
+        on_unused: called with each file, folder or series that is not used. A patient of whom nothing can be used is
+            a failed case instead.
     """
     threads = usable_threads(threads)
     network = Model(None if model is None else Path(model))
@@ -62,7 +68,7 @@ def segment(
         hint = "" if model else f" {NO_WEIGHTS_HINT}"
         raise UsageError(f"The task is given as '{task}', but the model is for {network.task.name}.{hint}")
     given = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Sequence) else inputs
-    cases = _cases(given, network.task, None if series is None else str(series))
+    cases = _cases(given, network.task, None if series is None else str(series), on_unused)
     place = None if out is None else _place(Path(out), cases, network.task)
     if place is None and (overlay or probabilities):
         raise UsageError("Overlays and probability maps are files. Give `out`.")
@@ -85,19 +91,21 @@ def segment(
     return results
 
 
-def _cases(inputs: Sequence[Input], task: Task, series: str | None) -> list[Case]:
+def _cases(
+    inputs: Sequence[Input], task: Task, series: str | None, on_unused: Callable[[Unused], None] | None
+) -> list[Case]:
     """Those of paths first, then the others in their order."""
     paths = [Path(each) for each in inputs if not isinstance(each, FileBasedImage | Mapping)]
-    cases = find_scans(paths, task, series=series)
+    cases = find_scans(paths, task, series=series, on_unused=on_unused)
     for each in (each for each in inputs if isinstance(each, FileBasedImage | Mapping)):
         named = each if isinstance(each, Mapping) else {next(iter(task.channels)): each}
         sequence = None
         if task.stand_ins and (known := [name for name in (*task.channels, *task.stand_ins) if name in named]):
             sequence = known[0] if isinstance(each, Mapping) else None
             named = {next(iter(task.channels)): named[known[0]]}
-        if set(named) != set(task.channels):
+        given = {name: [image if isinstance(image, FileBasedImage) else Path(image)] for name, image in named.items()}
+        if set(files := with_diffusion_maps(given, task)) != set(task.channels):
             raise UsageError(f"The model reads {list(task.channels)}. Give a mapping with an image for each.")
-        files = {name: [image if isinstance(image, FileBasedImage) else Path(image)] for name, image in named.items()}
         name, taken = case_name(files[next(iter(task.channels))][0]), {case.name for case in cases}
         free = next(path.name for path in numbered(Path(name)) if path.name not in taken)
         cases.append(Case(free, files, sequence=sequence))

@@ -1,7 +1,7 @@
 """A mask as a DICOM Segmentation that refers to its source series."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -10,21 +10,24 @@ import highdicom
 import numpy as np
 import pydicom
 from pydicom.sr.codedict import codes
-from pydicom.valuerep import DA, TM
+from pydicom.valuerep import DA, TM, format_number_as_ds
 
 from fedpipeline import __version__
 from fedpipeline.errors import InputError
-from fedpipeline.io.volume import Volume
+from fedpipeline.io.dicom_headers import read_dataset
+from fedpipeline.io.dicom_seg_frames import fill_frames
+from fedpipeline.io.volume import RAS_TO_LPS, Volume
 from fedpipeline.storage import atomically, shortened
 from fedpipeline.tasks import Task
 from fedpipeline.tasks.classes import LabelClass, side_of
 
 MAKER = "fedpipeline"
 SERIES_NUMBER = 9000
+UTF_8 = "ISO_IR 192"
 # The standard wants these present, if empty. Anonymisers remove them.
 MAY_BE_EMPTY = (
     "PatientID PatientName PatientBirthDate PatientSex AccessionNumber StudyID StudyDate StudyTime "
-    "ReferringPhysicianName SliceThickness"
+    "ReferringPhysicianName"
 )
 PARSERS: dict[str, Callable[[Any], object]] = {
     "PatientSex": lambda value: value and highdicom.PatientSexValues(value),
@@ -46,66 +49,78 @@ def write_seg(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
     if path.exists() and pydicom.dcmread(path, stop_before_pixels=True, force=True).get("Manufacturer") != MAKER:
         raise InputError(f"{path} is not an earlier segmentation, and would be lost. Write to another place.")
     with _muting, warnings.catch_warnings(action="ignore"):  # of the source's own departures from the standard
-        sources = {file: _header(file, scan) for file in scan.series.paths}
-        first, slices = next(iter(sources.values())), scan.series.frames
-        for header in sources.values():  # scanners round these differently from slice to slice
-            header.update({key: first.get(key) for key in ("ImageOrientationPatient", "PixelSpacing") if key in first})
-        numbers = np.zeros(256, np.uint8)
-        numbers[task.mask_values] = range(len(task.mask_values))
-        frames, positions = numbers[mask.T], None
-        referred, further = list(sources.values()), None
-        counts = [int(header.get("NumberOfFrames") or 1) for header in referred]
-        if "PerFrameFunctionalGroupsSequence" in first and counts != [len(slices)]:
-            # The frames lie in several files, or beside others at the same places, such as phase images.
-            positions = [highdicom.PlanePositionSequence("PATIENT", frame.position) for frame in slices]
-            referred, further = referred[:1], referred[1:] or None
-        elif len(sources) == 1:
-            frames = frames[np.argsort([frame.number for frame in slices])]
         try:
-            seg = highdicom.seg.Segmentation(
-                source_images=referred,
-                further_source_images=further,
-                pixel_array=frames,
-                plane_positions=positions,
-                segmentation_type="BINARY",
-                segment_descriptions=[_segment(*each) for each in enumerate(task.described.values(), 1)],
-                series_instance_uid=highdicom.UID(),
-                series_number=SERIES_NUMBER,
-                sop_instance_uid=highdicom.UID(),
-                instance_number=1,
-                manufacturer=MAKER,
-                manufacturer_model_name=MAKER,
-                software_versions=__version__,
-                device_serial_number="none",
-                series_description=f"{task.name} segmentation, research only",
-            )
+            source = read_dataset(scan.series.path)
+            source_class = source.get("SOPClassUID") or pydicom.uid.MRImageStorage
+            seg = _of_one_slice(_as_plain_slice(source, scan), task)
+            fill_frames(seg, mask, task.mask_values[1:].tolist(), scan.series, source_class)
         except (ValueError, AttributeError, KeyError, TypeError) as error:
             raise SourceError(f"there is no DICOM SEG, because {scan} cannot be referred to ({error}).") from error
         with atomically(path) as draft:
             seg.save_as(draft)
 
 
-def _header(path: Path, scan: Volume) -> Any:
-    """A source's header as highdicom needs it: it copies some attributes unchecked, and parses others strictly."""
-    header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+def _of_one_slice(source: Any, task: Task) -> Any:
+    """highdicom makes all of a SEG but its frames, for which it would take several times as long as the network."""
+    seg = highdicom.seg.Segmentation(
+        source_images=[source],
+        pixel_array=np.ones((1, source.Rows, source.Columns), np.uint8),
+        segmentation_type="BINARY",
+        segment_descriptions=[_segment(*each) for each in enumerate(task.described.values(), 1)],
+        series_instance_uid=highdicom.UID(),
+        series_number=SERIES_NUMBER,
+        sop_instance_uid=highdicom.UID(),
+        instance_number=1,
+        manufacturer=MAKER,
+        manufacturer_model_name=MAKER,
+        software_versions=__version__,
+        device_serial_number="none",
+        series_description=f"{task.name} segmentation, research only",
+        transfer_syntax_uid=pydicom.uid.ExplicitVRLittleEndian,
+    )
+    seg.SpecificCharacterSet = UTF_8
+    seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices = source.SpacingBetweenSlices
+    return seg
+
+
+def _as_plain_slice(header: Any, scan: Volume) -> Any:
+    """Any source's header as that of one classic slice, in UTF-8.
+
+    highdicom copies some attributes unchecked, and parses others strictly.
+    """
+    assert scan.series
+    for keyword in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence", "NumberOfFrames"):
+        header.pop(keyword, None)
+    for tag in [tag for tag in list(header.keys()) if tag.is_private]:
+        del header[tag]
+    header.walk(_decode_name)
+    header.SpecificCharacterSet = UTF_8
     for keyword in MAY_BE_EMPTY.split():
         try:
             PARSERS.get(keyword, str)(header.setdefault(keyword, None).value)
         except ValueError:
             header[keyword].clear()
-    header.setdefault("FrameOfReferenceUID", header.get("SeriesInstanceUID"))
-    measures = header
-    if frames := header.get("PerFrameFunctionalGroupsSequence"):
-        assert scan.series
-        own = frames[next(frame.number for frame in scan.series.frames if frame.path == path)]
-        header.SharedFunctionalGroupsSequence = header.get("SharedFunctionalGroupsSequence") or [pydicom.Dataset()]
-        shared = header.SharedFunctionalGroupsSequence[0]
-        # Philips gives these for each frame, where highdicom does not look.
-        shared.update({key: own[key] for key in ("PixelMeasuresSequence", "PlaneOrientationSequence") if key in own})
-        measures = shared.get("PixelMeasuresSequence", [header])[0]
-    measures.SliceThickness = measures.get("SliceThickness") or round(scan.spacing[2], 4)
-    measures.pop("SpacingBetweenSlices", None)  # often wrong; highdicom then takes it from the positions
+    header.FrameOfReferenceUID = header.get("FrameOfReferenceUID") or header.get("SeriesInstanceUID")
+    header.SOPClassUID = pydicom.uid.MRImageStorage
+    header.Columns, header.Rows = scan.series.size
+    lps = (RAS_TO_LPS @ scan.affine)[:3]
+    cosines = (lps[:, :2] / scan.spacing[:2]).T
+    header.ImageOrientationPatient = _decimals(cosines.ravel())
+    header.ImagePositionPatient = _decimals(lps[:, 3])
+    header.PixelSpacing = _decimals(scan.spacing[1::-1])
+    [header.SpacingBetweenSlices] = _decimals([abs(np.cross(*cosines) @ lps[:, 2])])
+    header.SliceThickness = header.get("SliceThickness") or header.SpacingBetweenSlices
     return header
+
+
+def _decode_name(_: Any, element: Any) -> None:
+    """Walking a data set decodes its text, but a name also keeps the bytes that it was read from."""
+    if element.VR == "PN" and element.VM == 1:
+        element.value = str(element.value)
+
+
+def _decimals(values: Iterable[float]) -> list[str]:
+    return [format_number_as_ds(float(value)) for value in values]
 
 
 def _segment(number: int, described: LabelClass) -> highdicom.seg.SegmentDescription:

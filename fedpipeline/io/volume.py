@@ -5,9 +5,8 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count, groupby, takewhile
+from itertools import count, takewhile
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import nibabel as nib
@@ -16,10 +15,13 @@ from nibabel.filebasedimages import FileBasedImage, ImageFileError
 from nibabel.spatialimages import HeaderDataError
 
 from fedpipeline.errors import InputError
+from fedpipeline.io.archives import ZippedFile
+from fedpipeline.io.dicom_pixels import voxels_of
 from fedpipeline.io.dicom_series import Series
+from fedpipeline.io.diffusion import ComputedAdc, adc_of, bval_of, read_b_values, split_volumes, trace_of
 from fedpipeline.storage import atomically
 
-Source = Path | Series | FileBasedImage
+Source = Path | Series | ComputedAdc | FileBasedImage
 NIBABEL_SUFFIXES = (".nii.gz", ".nii", ".hdr", ".img", ".mgz")
 ITK_SUFFIXES = (".mha", ".nrrd")
 MAX_VOXELS = 900**3  # a 270 mm cube at 0.3 mm
@@ -85,6 +87,8 @@ def files_of(source: Source) -> list[Path]:
         return source.paths
     if isinstance(source, FileBasedImage):
         return []
+    if isinstance(source, ComputedAdc):
+        return [*files_of(source.dwi), *filter(None, [bval_of(source.dwi)])]
     if image_suffix(source) in (".hdr", ".img"):
         return [Path(str(part.filename)) for part in nib.Nifti1Pair.filespec_to_file_map(source).values()]
     return [source]
@@ -94,15 +98,19 @@ def path_of(source: Source) -> Path:
     """The file that stands for an image. One in memory that has none is called `scan`."""
     if isinstance(source, FileBasedImage):
         return Path(source.get_filename() or "scan")
+    if isinstance(source, ComputedAdc):
+        return source.dwi
     return source.path if isinstance(source, Series) else source
 
 
 def read_volume(given: Source) -> Volume:
-    """Read one 3-D image, or raise an `InputError` that says what is wrong with it."""
+    """Read one 3-D image, or raise an `InputError` that says what is wrong with it. A DWI gives its trace."""
     source = given if isinstance(given, Series) else path_of(given)
     try:
         if isinstance(given, FileBasedImage):
             volume = _from_nibabel(given, path_of(given), stored=False)
+        elif isinstance(given, ComputedAdc):
+            volume = _from_nibabel(_diffusion_image(_load(given.dwi), given.dwi, adc=True), given.dwi, stored=False)
         else:
             volume = _read_series(given) if isinstance(given, Series) else _read_file(given)
     except READ_FAILURES as error:
@@ -163,7 +171,10 @@ def _spatial_shape(source: Source, shape: tuple[int, ...], *, stored: bool = Tru
     """Judge a header's claim before any memory is set aside for it."""
     size = " × ".join(map(str, shape))
     if len(shape) < 3 or min(shape[:3]) < 2 or math.prod(shape[3:]) != 1:
-        raise InputError(f"{source} has shape {size}, but one 3-D volume is needed. Export the whole scan alone.")
+        for_dwi = " A DWI's b-values go in a .bval file of the same name." if len(shape) == 4 else ""
+        raise InputError(
+            f"{source} has shape {size}, but one 3-D volume is needed. Export the whole scan alone.{for_dwi}"
+        )
     if math.prod(shape) > MAX_VOXELS:
         raise InputError(f"{source} claims {size} voxels; the limit is {MAX_VOXELS:,}. Crop or resample it.")
     if stored and math.prod(shape) > MOST_COMPRESSION * sum(path.stat().st_size for path in files_of(source)):
@@ -179,7 +190,39 @@ def _read_file(path: Path) -> Volume:
         raise InputError(f"{path} is not an image of a known kind. Give DICOM, or one of {known}.")
     if image_suffix(path) in ITK_SUFFIXES:
         return _read_with_itk(path)
-    return _from_nibabel(nib.load(path, mmap=False), path)
+    image = _load(path)
+    if math.prod(image.shape[3:]) > 1 and bval_of(path):
+        return _from_nibabel(_diffusion_image(image, path, adc=False), path, stored=False)
+    return _from_nibabel(image, path)
+
+
+def _load(path: Path) -> Any:
+    suffix = image_suffix(path)
+    if suffix in (".hdr", ".img") or path.name.endswith((suffix, suffix.upper())):
+        return nib.load(path, mmap=False)
+    # For a suffix such as `.Nii`, nibabel would look for a file in lower case.
+    kind: Any = nib.MGHImage if suffix == ".mgz" else nib.Nifti1Image
+    return kind.from_file_map(kind.make_file_map({"image": str(path)}), mmap=False)
+
+
+def _diffusion_image(image: Any, path: Path, *, adc: bool) -> Any:
+    """The trace or the ADC of a 4-D image that has a `.bval`."""
+    bval = bval_of(path)
+    assert bval
+    b_values, volumes = read_b_values(bval), math.prod(image.shape[3:])
+    if len(b_values) != volumes:
+        raise InputError(f"{bval} has {len(b_values)} b-values, but {path} has {volumes} volumes. Convert it again.")
+    baseline, weighted = split_volumes(b_values)
+    if not weighted:
+        raise InputError(f"{path} has no diffusion-weighted volume, by {bval.name}. Give b-values in s/mm², as 1000.")
+    shape = _spatial_shape(path, tuple(map(int, image.shape[:3])))
+    _spatial_shape(path, (*shape[:2], shape[2] * volumes))
+    stored = np.asarray(image.dataobj).reshape(*shape, volumes)
+    voxels = trace_of(stored[..., index] for index in weighted)
+    if adc:
+        difference = float(b_values[weighted].mean() - b_values[baseline].mean())
+        voxels = adc_of(stored[..., baseline].mean(-1), voxels, difference)
+    return type(image)(voxels, image.affine, image.header)
 
 
 def _from_nibabel(image: Any, path: Path, *, stored: bool = True) -> Volume:
@@ -244,38 +287,10 @@ def _read_with_itk(path: Path) -> Volume:
 
 
 def _read_series(series: Series) -> Volume:
-    """ITK decodes the pixels. The slices are placed here, since ITK takes a file's frames to be in order."""
-    import SimpleITK
-
-    shape = _spatial_shape(series, (*series.size, len(series.frames)))
-    affine, voxels = RAS_TO_LPS @ series.lps_affine(), np.empty(shape, np.float32, order="F")
-    unspaced = {frame.path for frame in series.frames if frame.unspaced}
-    for path, frames in groupby(sorted(enumerate(series.frames), key=lambda each: each[1]), lambda each: each[1].path):
-        image = _decoded(path, unspaced=path in unspaced)
-        pixels = SimpleITK.GetArrayViewFromImage(image)
-        if pixels.shape[1:] != series.size[::-1]:
-            raise ValueError(f"the pixels of {path.name} do not fit its header")
-        for place, frame in frames:
-            if frame.number >= len(pixels):
-                raise EOFError(f"{path.name} lacks frames")
-            voxels[:, :, place] = pixels[frame.number].T
-            if frame.rescale and frame.first_rescale and frame.rescale != frame.first_rescale:
-                (slope, intercept), (applied, added) = frame.rescale, frame.first_rescale
-                voxels[:, :, place] = (voxels[:, :, place] - added) * (slope / applied) + intercept
-    return Volume(voxels, affine, series.path, series=series)
-
-
-def _decoded(path: Path, *, unspaced: bool) -> Any:
-    """ITK's image of one DICOM file or, if it is `unspaced`, of a copy without that attribute."""
-    if not unspaced:
-        return _itk_reader(path, "GDCM").Execute()
-    import pydicom
-
-    dataset: Any = pydicom.dcmread(path, force=True)
-    dataset.walk(lambda owner, element: element.keyword == "SpacingBetweenSlices" and owner.pop(element.tag))
-    with TemporaryDirectory() as scratch:
-        dataset.save_as(copy := Path(scratch, "copy.dcm"))
-        return _itk_reader(copy, "GDCM").Execute()
+    # What a zip unpacks to has limits of its own.
+    _spatial_shape(series, (*series.size, series.slices), stored=not isinstance(series.path, ZippedFile))
+    affine = RAS_TO_LPS @ series.lps_affine()
+    return Volume(voxels_of(series), affine, series.path, series=series)
 
 
 def _note_keys() -> Iterator[str]:

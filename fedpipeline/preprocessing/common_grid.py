@@ -21,7 +21,7 @@ def on_first_grid(task: Task, scans: Sequence[Volume], brain: np.ndarray) -> dic
             task.scaling_of(channel),
             scan.voxels if scan is scans[0] else _resampled(scan, scans[0], brain),
             brain,
-            scan.path,
+            scan,
         )
         for channel, scan in zip(task.channels, scans, strict=True)
     }

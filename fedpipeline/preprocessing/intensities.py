@@ -1,18 +1,26 @@
 """What each kind of sequence's values mean, and the scale on which networks see them."""
 
 import json
+import re
+import unicodedata
 from pathlib import Path
 
 import numpy as np
 
 from fedpipeline.errors import InputError
-from fedpipeline.io.volume import without_suffix
+from fedpipeline.io.archives import ZippedFile
+from fedpipeline.io.volume import Volume, without_suffix
 from fedpipeline.tasks.sequences import Scaling
 
 T1_CEILING = 2.0  # conformed intensity at which hot voxels are cut
 MOST_NEGATIVE = 0.05  # the share of a weighted image that ringing from interpolation can leave under 0
 DELAY_UNIT = 6.0  # seconds
-TICKS = {"s": 1, "ds": 10, "ms": 1000}  # in a second
+# How many of each unit make a second, and how many make 10⁻³ mm²/s. DICOM writes units as UCUM does.
+TICKS = {"s": 1, "ds": 10, "cs": 100, "ms": 1000}
+ADC_TICKS = {"m2/s": 1e-9, "cm2/s": 1e-5, "mm2/s": 1e-3, "um2/ms": 1, "um2/s": 1000}
+# The least and the most that the median of a brain can be, in standard units.
+POSSIBLE = {"tmax": (0.1, 10), "ttp": (1, 100), "adc": (0.18, 5)}
+NAMES = {"tmax": "a Tmax of {:.3g} s", "ttp": "a TTP of {:.3g} s", "adc": "an ADC of {:.3g} × 10⁻³ mm²/s"}
 
 
 def foreground(voxels: np.ndarray) -> tuple[np.ndarray, float]:
@@ -49,7 +57,7 @@ def zero_and_bright(values: np.ndarray, background: float) -> tuple[float, float
     return 0.0 if (background == 0 and dark > 0) or darkest == bright else darkest, bright
 
 
-def in_standard_units(scaling: Scaling, voxels: np.ndarray, brain: np.ndarray, path: Path) -> np.ndarray:
+def in_standard_units(scaling: Scaling, voxels: np.ndarray, brain: np.ndarray, scan: Volume) -> np.ndarray:
     """Tmax and TTP in seconds, ADC in 10⁻³ mm²/s, a weighted image in medians of the brain, any other as stored."""
     image = np.nan_to_num(np.where(brain, voxels, 0).astype(np.float32), posinf=0, neginf=0)
     if scaling == "weighted" and np.count_nonzero(image < 0) > MOST_NEGATIVE * np.count_nonzero(image):
@@ -58,46 +66,77 @@ def in_standard_units(scaling: Scaling, voxels: np.ndarray, brain: np.ndarray, p
         image[inside] -= 1.0001 * image.min()
     positive = image[image > 0]
     if not image.any():
-        raise InputError(f"{path} is blank inside the brain. Export it again.")
+        raise InputError(f"{scan} is blank inside the brain. Export it again.")
     if not positive.size:
         return image
     median, high = np.percentile(positive, [50, 99]).tolist()
     if scaling == "weighted":
         return image / np.median(positive[positive > high / 5])  # noise in the air must not count
+    if scaling == "quantitative":
+        return image
+    # Much of a brain may have a Tmax of exactly 0, which `median` leaves out.
+    typical = float(np.median(image[brain & image.any((0, 1))])) if scaling == "tmax" else median
+    least, most = POSSIBLE[scaling]
+    stated = _stated_ticks(scaling, scan)
+    if stated and least <= median / stated and typical / stated <= most:
+        return image / stated
+    # The usual units of an ADC lie so far apart that its values tell them, even against a wrong header.
+    if (not stated or scaling == "adc") and (ticks := _likely_ticks(scaling, median, typical, high)):
+        return image / ticks
+    if stated:
+        cause = f"would have {NAMES[scaling].format(median / stated)} in most of the brain in its stated unit"
+    elif scaling == "tmax" and median < 80:
+        cause = "could be in seconds or in tenths"
+    else:
+        cause = f"has a median of {median:.3g}, which fits none of the usual units"
+    units = '"1e-5 mm2/s"}, or another power of ten' if scaling == "adc" else '"s"}, or "ds", "cs" or "ms"'
+    raise InputError(f'{scan} {cause}. State its unit in {sidecar(scan.path)}: {{"Units": {units}.')
+
+
+def _likely_ticks(scaling: Scaling, median: float, typical: float, high: float) -> float | None:
+    """The one usual unit in which a map's values are plausible. Hundredths of a second must be stated."""
     if scaling == "adc":
-        return image / 1000.0 ** round(np.log10(median) / 3)
+        ticks = 1000.0 ** round(np.log10(median) / 3)
+        return ticks if POSSIBLE["adc"][0] <= median / ticks <= POSSIBLE["adc"][1] else None
     if scaling == "ttp":
-        return image / (_stated_ticks(path) or (1000 if median > 2000 else 10 if median > 70 else 1))
-    if scaling == "tmax":
-        return image / (_stated_ticks(path) or _tmax_ticks(image[brain & image.any((0, 1))], median, high, path))
-    return image
-
-
-def _tmax_ticks(covered: np.ndarray, median: float, high: float, path: Path) -> int:
-    """Most of any brain has a Tmax under 6 s. `median` and `high` leave out the zeros, which `covered` holds."""
-    if median < 6 and high < 60:
-        return TICKS["s"]
-    if np.median(covered) >= 8:
-        return TICKS["ms" if median > 300 else "ds"]
-    raise InputError(
-        f"{path} could be in seconds or in tenths. Say which in {sidecar(path).name} beside it: "
-        '{"Units": "s"} or {"Units": "ds"}.'
-    )
+        return 1 if median <= 70 else 10 if median <= 700 else 1000 if 7000 < median <= 100_000 else None
+    if median < 6 and high < 60:  # most of any brain has a Tmax under 6 s
+        return 1
+    if 8 <= typical < 80 and high < 600:
+        return 10
+    return 1000 if median >= 800 and typical < 8000 else None
 
 
 def sidecar(path: Path) -> Path:
+    """The JSON file that describes an image. That of a zip's member lies beside the zip."""
+    if isinstance(path, ZippedFile):
+        return path.archive.with_name("_".join(path.relative_to(path.archive.parent).parts) + ".json")
     return path.with_name(without_suffix(path.name) + ".json")
 
 
-def _stated_ticks(path: Path) -> int | None:
-    """The unit in a BIDS sidecar, or the one that SPES is known to store Tmax in."""
-    if not sidecar(path).is_file():
-        return TICKS["ds"] if path.name.startswith("VSD.Brain.XX.O.MR_Tmax") else None
-    try:
-        unit = json.loads(sidecar(path).read_bytes()).get("Units")
-        return None if unit is None else TICKS[unit]
-    except (ValueError, AttributeError, KeyError, TypeError) as error:
-        raise InputError(f'{sidecar(path)} must be JSON whose "Units" is one of {list(TICKS)}.') from error
+def _stated_ticks(scaling: Scaling, scan: Volume) -> float | None:
+    """The unit in a BIDS sidecar, in a DICOM header, or the one that SPES is known to store Tmax in."""
+    if (file := sidecar(scan.path)).is_file():
+        try:
+            unit = json.loads(file.read_bytes()).get("Units")
+        except (ValueError, AttributeError) as error:
+            raise InputError(f'{file} must be JSON, such as {{"Units": "s"}}. Correct it.') from error
+        if unit is not None and (ticks := _ticks_in(str(unit), scaling)):
+            return ticks
+        if unit is not None and scaling != "adc":
+            raise InputError(f'{file} must be JSON whose "Units" is one of {list(TICKS)}.')
+    if scan.series:
+        return _ticks_in(scan.series.unit, scaling)
+    return TICKS["ds"] if scan.path.name.startswith("VSD.Brain.XX.O.MR_Tmax") else None
+
+
+def _ticks_in(unit: str, scaling: Scaling) -> float | None:
+    """For a unit such as `ms`, `10^-6 mm^2/s` or `10*-3.mm2/s`. None if it is not known."""
+    plain = re.sub(r"[\s^]", "", unicodedata.normalize("NFKC", unit).lower()).replace("μ", "u").replace("−", "-")
+    plain = re.sub(r"sec(ond)?s?$", "s", plain).replace("milli", "m").replace(".s-1", "/s")
+    match = re.fullmatch(r"(?:[x×]?(?:10\*?|1e)(-\d\d?)[.*]?)?(.+)", plain)
+    ticks = match and (ADC_TICKS if scaling == "adc" else TICKS).get(match[2])
+    return ticks / 10.0 ** int(match[1] or 0) if match and ticks else None
 
 
 def scale_for_network(scaling: Scaling, image: np.ndarray) -> np.ndarray:

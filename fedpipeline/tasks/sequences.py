@@ -19,46 +19,61 @@ class SequenceKind:
         spellings: a regular expression for its names as a channel, at the end of a file's name, and in BIDS.
         description: a regular expression that finds it in a DICOM series description, if descriptions tell.
         scaling: how its values are read.
+        derived: whether its DICOM header may repeat the timing of another sequence, so that only its name tells.
     """
 
     name: str
     spellings: str
     description: str | None = None
     scaling: Scaling = "weighted"
+    derived: bool = False
 
 
 T1 = SequenceKind("t1", "t1[wn]?|mprage", r"t1|mp2? ?rage|spgr|bravo|\btf[el]")
-# In DICOM it is a T1 whose description also fits `CONTRAST_AGENT`.
+# In DICOM it is a T1 that was acquired after contrast agent.
 T1_WITH_CONTRAST = SequenceKind("t1c", f"t1w?{GAP}(?:c|ce|gd|gad)")
-CONTRAST_AGENT = r"\+ ?c\b|\b(post|gd|gad\w*|km|ce|contrast|t1w?(c|ce|gd))\b"
+ADC = SequenceKind("adc", "adc", r"\bd?adc|apparent", "adc", derived=True)
+DWI = SequenceKind("dwi", "dwi", r"dwi|diff|trace|\bdti|b ?1000")
+T2 = SequenceKind("t2", "t2w?", "t2|stir")
+
+# How descriptions speak of contrast agent in the commoner languages, as lower-case words without accents.
+_AGENT = r"c|ce|gd|gad\w*|km|mdc|cte|civ|iv|inj\w*|[ck]ontrast\w*|dotarem|multihance|prohance|clariscan"
+_WITHOUT = "pre|sans|avant|ohne|vor|sin|senza|sem|zonder|voor|utan|uden|bez|without|before|non?|wo|w o"
+BEFORE_CONTRAST = rf"\b(?:{_WITHOUT}) ?(?:{_AGENT})\b|\b(?:pre|sans|wo|nati[vf]\w*|unenhanced|plain)\b|造影前|平扫|単純"
+AFTER_CONTRAST = rf"\+ ?(?:{_AGENT})\b|c ?\+|\b(?:t1w?|post?)?(?!c\b)(?:{_AGENT})\b|\b(?:post?|enhanced)\b|造影|增强"
 
 # The first description that fits counts, so a derived map comes before the scan that it is named after.
 SEQUENCES = (
-    SequenceKind("tmax", "tmax", r"\bt ?max", "tmax"),
-    SequenceKind("ttp", "ttp", r"\bttp\b|time to peak", "ttp"),
-    SequenceKind("cbf", "r?cbf", "cbf", "quantitative"),
-    SequenceKind("cbv", "r?cbv", "cbv", "quantitative"),
-    SequenceKind("mtt", "mtt", r"\bmtt\b", "quantitative"),
-    SequenceKind("fa", "fa", r"\bfa(?! \d)\b", "quantitative"),
-    SequenceKind("eadc", "eadc", r"\b(eadc|exp)\b", "quantitative"),
-    SequenceKind("swi", "swi", r"\bswi\b"),
-    SequenceKind("angio", "angio|tof", r"\btof\b|angio"),
-    SequenceKind("asl", "asl|m0scan", r"\basl\b|perf"),
-    SequenceKind("fieldmap", "fieldmap|phasediff|magnitude[12]", r"\bphase\b|field ?map"),
+    SequenceKind("tmax", "tmax", r"\bt ?max|time to max", "tmax", derived=True),
+    SequenceKind("ttp", "ttp", r"\bttp\b|time to peak", "ttp", derived=True),
+    SequenceKind("cbf", "r?cbf", "cbf|blood flow", "quantitative", derived=True),
+    SequenceKind("cbv", "r?cbv", "cbv|blood volume", "quantitative", derived=True),
+    SequenceKind("mtt", "mtt", r"\b(rel)?mtt\b|mean transit", "quantitative", derived=True),
+    SequenceKind("fa", "fa", r"\b(col)?fa(?! \d)\b|anisotrop", "quantitative", derived=True),
+    SequenceKind("eadc", "eadc", r"\b(d?e ?adc|exp|exp ?adc|exponenti\w*)\b", "quantitative", derived=True),
+    SequenceKind("t1map", "t1map", r"t1 ?(map|rho)|t1 images|\br1 ?map", "quantitative", derived=True),
+    SequenceKind("t2map", "t2map", r"[tr]2 ?(star ?)?map", "quantitative", derived=True),
+    SequenceKind("b1map", "t?b1map|tb1[a-z]{3}", r"\bt?b1(map)?\b|flip ?angle map", "quantitative", derived=True),
+    SequenceKind("inversion", r"inv-?[12](?:_mp2rage)?", r"\binv ?[12]\b", derived=True),
+    SequenceKind("projection", "mi?n?ip", r"\b(mi?n?ip|projection|subtract\w*)\b|\bsub$", derived=True),
+    SequenceKind("swi", "swi|swan", r"\b(e?swan|swip?|swi3d\w*|venobold|suscept\w*)\b"),
+    SequenceKind("angio", "angio|tof|mra", r"(?<![a-z])(tof|mr[av]|pca)(?![a-z])|angio|inhance|tricks|twist"),
+    SequenceKind("balanced", "fiesta|ciss", r"\b[sc]?b ?[tf]fe|fiesta|ciss|tru ?e?fi|ssfp|balanced|\b(ci|tfi)[23]d"),
+    SequenceKind("asl", "asl|m0scan", r"\bp?c?asl\b|perf"),
+    SequenceKind("fieldmap", "fieldmap|phasediff|magnitude[12]", r"(?<!in )\bphase\b|field ?map|\bfm2d"),
     SequenceKind("bold", "bold|sbref|epi", "bold|fmri"),
-    SequenceKind("adc", "adc", r"\bd?adc|apparent", "adc"),
-    SequenceKind("dwi", "dwi", r"dwi|diff|trace|\bdti|b ?1000"),
+    ADC,
+    DWI,
+    SequenceKind("nulled", "fgatir|wmnmprage", r"\b(fgatir|wmn\w*|dir)\b", derived=True),  # white matter is dark
     T1,
     T1_WITH_CONTRAST,
-    SequenceKind("flair", f"flair|t2w?{GAP}flair|t2f", "flair|dark fluid"),
-    SequenceKind("pd", "pdw?", r"^(?!.*t2).*\bpd\b"),
-    SequenceKind("t2", "t2w?", "t2|stir"),
-    SequenceKind("t2star", "t2starw?"),
+    SequenceKind("flair", f"flair|t2w?{GAP}flair|t2f", r"flair|dark ?fluid|\bda fl\b"),
+    SequenceKind("pd", "pdw?", r"^(?!.*t2).*\bpdw?\b"),
+    SequenceKind("t2star", "t2starw?", r"t2 ?star|\bhemo|t2w? (gre|ffe|fl2d)"),
+    T2,
     SequenceKind("b0", "b0"),
     SequenceKind("b1000", "b1000"),
-    SequenceKind("trace", "trace"),
-    SequenceKind("t1map", "t1map", scaling="quantitative"),
-    SequenceKind("t2map", "t2map", scaling="quantitative"),
+    SequenceKind("trace", "tracew?"),
     SequenceKind("ct", "ct", scaling="quantitative"),
 )
 
@@ -81,9 +96,9 @@ def kind_of(channel: str) -> SequenceKind | None:
     return next((kind for kind in SEQUENCES if re.fullmatch(kind.spellings, channel, re.IGNORECASE)), None)
 
 
-def kind_described(text: str) -> SequenceKind | None:
-    """The sequence that a DICOM series description, as lower-case words between spaces, speaks of."""
-    return next((kind for kind in SEQUENCES if kind.description and re.search(kind.description, text)), None)
+def kinds_described(text: str) -> list[SequenceKind]:
+    """The sequences that a DICOM series description, as lower-case words between spaces, speaks of, the best first."""
+    return [kind for kind in SEQUENCES if kind.description and re.search(kind.description, text)]
 
 
 def spellings_of(name: str) -> str:
