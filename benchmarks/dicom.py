@@ -50,14 +50,14 @@ def write_studies(folder: Path, count: int) -> None:
         image.private_block(0x21, "FILLER", create=True).add_new(element, "LO", "x" * 64)
     image.private_block(0x29, "FILLER", create=True).add_new(0, "OB", bytes(8000))
     image.SOPInstanceUID = STUDY
-    image.save_as(template := io.BytesIO(), enforce_file_format=True, implicit_vr=False, little_endian=True)
+    image.ensure_file_meta()
+    image.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
+    image.save_as(template := io.BytesIO(), enforce_file_format=True)
     template.seek(0)
     image = pydicom.dcmread(template)  # what stays as it was read is written quickly
     for index in range(FILES):
         place, number = index // SERIES, index % SERIES + 1
-        image.update(
-            {"SeriesNumber": number, "SeriesInstanceUID": f"{STUDY}.{number}", "SeriesDescription": number * "x"}
-        )
+        image.update({"SeriesNumber": number, "SeriesInstanceUID": f"{STUDY}.{number}", "SeriesDescription": "scan"})
         image.update({"EchoTime": 10 if number == 1 else 90, "RepetitionTime": 500 if number == 1 else 4000})
         image.update({"SOPInstanceUID": f"{STUDY}.{number}.{place}", "ImagePositionPatient": [0, 0, place]})
         image.save_as(file := io.BytesIO())

@@ -56,7 +56,7 @@ def pixels(plane):
     return np.ascontiguousarray(plane.T).astype("<u2").tobytes()
 
 
-def save_series(folder, voxels, affine, number=1, *, name="{}.dcm", syntax=None, **tags):
+def save_series(folder, voxels, affine, number=1, *, name="{}.dcm", syntax=None, edit=None, **tags):
     """A file for each slice, with names in a shuffled order. Returns the files in the slices' order."""
     paths = []
     for index, shuffled in enumerate(np.random.default_rng(number).permutation(voxels.shape[2])):
@@ -64,6 +64,8 @@ def save_series(folder, voxels, affine, number=1, *, name="{}.dcm", syntax=None,
         slope = 1 / (1 + index % 2)
         dataset = header(voxels, uid.MRImageStorage, number, **measures, **orientation, **position, **tags)
         dataset.update({"RescaleSlope": slope, "RescaleIntercept": 0, "PixelData": pixels(voxels[..., index] / slope)})
+        if edit:
+            edit(dataset)
         if syntax:
             dataset.compress(syntax)
         paths.append(path := folder / name.format(f"{number}x{shuffled}", shuffled % 3))
@@ -91,3 +93,69 @@ def save_enhanced(folder, voxels, affine, *, per_frame=False, files=1):
         dataset.PixelData = b"".join(pixels(voxels[..., index] * (2 + 2 * (index % 2))) for index in order)
         pydicom.dcmwrite(folder / f"IM_{number}", dataset, enforce_file_format=True)
     return sorted(folder.iterdir())
+
+
+def private(creator, group, place, vr, value, *, implicit=False):
+    """An `edit` that adds a vendor's attribute."""
+
+    def edit(dataset):
+        dataset.private_block(group, creator, create=True).add_new(place, vr, value)
+        if implicit:
+            dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
+
+    return edit
+
+
+def save_mosaic(path, voxels, affine, b_value):
+    """All slices side by side in one image, whose corner lies as if they were one slice in its middle."""
+    columns, rows, count = voxels.shape
+    tiles = int(np.ceil(np.sqrt(count)))
+    plane = np.zeros((columns * tiles, rows * tiles))
+    for index in range(count):
+        row, column = divmod(index, tiles)
+        plane[column * columns : (column + 1) * columns, row * rows : (row + 1) * rows] = voxels[..., index]
+    corner = affine.copy()
+    corner[:, 3] = affine @ [(columns - plane.shape[0]) / 2, (rows - plane.shape[1]) / 2, 0, 1]
+    measures, orientation, position = geometry(corner, 0)
+    kinds = ["ORIGINAL", "PRIMARY", "DIFFUSION", "NONE", "MOSAIC"]
+    dataset = header(plane, uid.MRImageStorage, 1, ImageType=kinds, **measures, **orientation, **position)
+    dataset.update({"SeriesDescription": "", "PixelData": pixels(plane)})
+    private("SIEMENS MR HEADER", 0x19, 0x0A, "US", count)(dataset)
+    private("SIEMENS MR HEADER", 0x19, 0x0C, "IS", b_value)(dataset)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pydicom.dcmwrite(path, dataset, enforce_file_format=True)
+
+
+def save_parametric_map(path, sources, voxels, quantity, unit):
+    """highdicom's map of floats that were halved, on the grid of the files `sources`."""
+    import highdicom
+
+    images = [pydicom.dcmread(source) for source in sources]
+    for image in images:
+        image.update(dict.fromkeys(["PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID", "StudyDate"], ""))
+        image.StudyTime = ""
+    mapping = highdicom.pm.RealWorldValueMapping(
+        lut_label="map",
+        lut_explanation="map",
+        unit=highdicom.sr.CodedConcept(unit, "UCUM", unit),
+        value_range=(0.0, float(voxels.max())),
+        slope=2,
+        intercept=0,
+        quantity_definition=highdicom.sr.CodedConcept("1", "99TEST", quantity),
+    )
+    highdicom.pm.ParametricMap(
+        source_images=images,
+        pixel_array=np.ascontiguousarray(voxels.T / 2, np.float32),
+        series_instance_uid=uid.generate_uid(),
+        series_number=50,
+        sop_instance_uid=uid.generate_uid(),
+        instance_number=1,
+        manufacturer="x",
+        manufacturer_model_name="x",
+        software_versions="1",
+        device_serial_number="1",
+        contains_recognizable_visual_features=False,
+        real_world_value_mappings=[mapping],
+        window_center=1,
+        window_width=2,
+    ).save_as(path)

@@ -43,8 +43,8 @@ def sequence_of_series(series: Series) -> str | None:
         return "eadc" if derived is ADC and "eadc" in (kind.name for kind in described) else derived.name
     if "UNI" in series.kinds:
         return T1.name
-    weighted = series.b_value > MOST_BASELINE_B
-    if "TRACEW" in series.kinds or (weighted and series.kinds[:1] == ("ORIGINAL",) and ADC not in described):
+    weighted, is_acquired = series.b_value > MOST_BASELINE_B or series.in_dwi, series.kinds[:1] == ("ORIGINAL",)
+    if "TRACEW" in series.kinds or (weighted and is_acquired and (series.in_dwi or ADC not in described)):
         return DWI.name
     if map_ := next((kind for kind in described if kind.derived and (kind is described[0] or kind is ADC)), None):
         return map_.name
@@ -88,10 +88,9 @@ def _of_gradient_echo(acquisition: Acquisition, by_description: str | None, *, i
     if acquisition.echo >= 13:
         return "t2star" if by_description in ANATOMICAL else None
     is_unspoiled = "SS" in techniques and techniques.isdisjoint({"SP", "MP", "IR"})
-    if acquisition.flip_angle >= 30 and (0 < repetition < 12 or (is_unspoiled and repetition < 50)):
-        return "balanced" if by_description in ANATOMICAL else None
-    if is_unspoiled and not acquisition.flip_angle and by_description is None:
-        return "balanced"
+    # GE calls its spoiled scans a steady state too, but their flip angles are small.
+    if (acquisition.flip_angle >= 30 and 0 < repetition < 12) or (is_unspoiled and not 0 < acquisition.flip_angle < 30):
+        return "balanced" if by_description in ANATOMICAL and repetition < 25 else None
     return T1.name if by_description is None and not techniques.isdisjoint({"MP", "IR"}) else None
 
 

@@ -1,5 +1,6 @@
 """The attributes of a DICOM file that sort and place its frames, as plain values. No pixel is read here."""
 
+import io
 import re
 from collections.abc import Iterable
 from functools import cache, lru_cache
@@ -9,6 +10,7 @@ from typing import Any
 from fedpipeline.io.archives import first_bytes
 
 SUFFIXES = (".dcm", ".ima")
+SMALL_BYTES = 2**18
 # A file without a preamble starts with an early element of the group 0002 or 0008, in either byte order.
 BARE_START = re.compile(rb"[\x02\x08]\0[\0-\x20]\0(?:[A-Z]{2}|.\0\0\0)|\0\x08\0[\0-\x20][A-Z]{2}", re.DOTALL)
 KEYWORDS = """
@@ -81,7 +83,9 @@ def read_dataset(path: Path, tags: Iterable[int] | None = None, *, pixels: bool 
     import pydicom
 
     with path.open("rb") as file:
-        return pydicom.dcmread(file, stop_before_pixels=not pixels, force=True, specific_tags=tags)  # type: ignore[arg-type]
+        # pydicom asks for its place at every element, which costs a system call unless the file is in memory.
+        source = io.BytesIO(file.read()) if path.stat().st_size <= SMALL_BYTES else file
+        return pydicom.dcmread(source, stop_before_pixels=not pixels, force=True, specific_tags=tags)  # type: ignore[arg-type]
 
 
 def read_headers(path: Path) -> list[Header]:

@@ -53,6 +53,7 @@ class Series:
         size: columns and rows of a slice.
         tiles: the slices along each side of a Siemens mosaic, or 0 where a frame is one slice.
         b_value: rounded to its shell.
+        in_dwi: whether another part of its series has another b-value.
         is_trace: whether the scanner has combined the directions of diffusion.
         unit: that of the values, where a header states one.
         slices: the number of places that have a frame.
@@ -73,6 +74,7 @@ class Series:
     tiles: int = 0
     acquisition: Acquisition = field(default_factory=Acquisition)
     b_value: float = 0
+    in_dwi: bool = False
     is_trace: bool = False
     unit: str = ""
     slices: int = 0

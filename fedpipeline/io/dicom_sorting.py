@@ -194,7 +194,12 @@ def _copies(frames: list[Frame], *, directions: bool) -> list[list[Frame]]:
 def _with_parts(series: list[Series]) -> list[Series]:
     """Number those of a study that share a Series Number, the shortest echo and the lowest b-value first."""
     totals, seen, parts = Counter((each.study, each.number) for each in series), Counter[Hashable](), {}
+    b_values = defaultdict(set)
     for index, each in sorted(enumerate(series), key=lambda pair: (pair[1].acquisition.echo, pair[1].b_value)):
         seen[key := (each.study, each.number)] += 1
         parts[index] = seen[key] if totals[key] > 1 else 0
-    return [replace(each, part=parts[index]) for index, each in enumerate(series)]
+        b_values[key, each.description].add(each.b_value)
+    return [
+        replace(each, part=parts[index], in_dwi=len(b_values[(each.study, each.number), each.description]) > 1)
+        for index, each in enumerate(series)
+    ]

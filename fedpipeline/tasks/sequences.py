@@ -37,7 +37,7 @@ DWI = SequenceKind("dwi", "dwi", r"dwi|diff|trace|\bdti|b ?1000")
 T2 = SequenceKind("t2", "t2w?", "t2|stir")
 
 # How descriptions speak of contrast agent in the commoner languages, as lower-case words without accents.
-_AGENT = r"c|ce|gd|gad\w*|km|mdc|cte|civ|iv|inj\w*|[ck]ontrast\w*|dotarem|multihance|prohance|clariscan"
+_AGENT = r"c|ce|gd|gad\w*|km|mdc|cte|civ|iv|inj|inject\w*|[ck]ontrast\w*|dotarem|multihance|prohance|clariscan"
 _WITHOUT = "pre|sans|avant|ohne|vor|sin|senza|sem|zonder|voor|utan|uden|bez|without|before|non?|wo|w o"
 BEFORE_CONTRAST = rf"\b(?:{_WITHOUT}) ?(?:{_AGENT})\b|\b(?:pre|sans|wo|nati[vf]\w*|unenhanced|plain)\b|造影前|平扫|単純"
 AFTER_CONTRAST = rf"\+ ?(?:{_AGENT})\b|c ?\+|\b(?:t1w?|post?)?(?!c\b)(?:{_AGENT})\b|\b(?:post?|enhanced)\b|造影|增强"
@@ -57,14 +57,14 @@ SEQUENCES = (
     SequenceKind("inversion", r"inv-?[12](?:_mp2rage)?", r"\binv ?[12]\b", derived=True),
     SequenceKind("projection", "mi?n?ip", r"\b(mi?n?ip|projection|subtract\w*)\b|\bsub$", derived=True),
     SequenceKind("swi", "swi|swan", r"\b(e?swan|swip?|swi3d\w*|venobold|suscept\w*)\b"),
-    SequenceKind("angio", "angio|tof|mra", r"(?<![a-z])(tof|mr[av]|pca)(?![a-z])|angio|inhance|tricks|twist"),
+    SequenceKind("angio", "angio|tof|mra", r"(\b|\dd)(tof|mr[av]|pca)(?![a-z])|angio|inhance|tricks|twist"),
     SequenceKind("balanced", "fiesta|ciss", r"\b[sc]?b ?[tf]fe|fiesta|ciss|tru ?e?fi|ssfp|balanced|\b(ci|tfi)[23]d"),
     SequenceKind("asl", "asl|m0scan", r"\bp?c?asl\b|perf"),
     SequenceKind("fieldmap", "fieldmap|phasediff|magnitude[12]", r"(?<!in )\bphase\b|field ?map|\bfm2d"),
     SequenceKind("bold", "bold|sbref|epi", "bold|fmri"),
     ADC,
     DWI,
-    SequenceKind("nulled", "fgatir|wmnmprage", r"\b(fgatir|wmn\w*|dir)\b", derived=True),  # white matter is dark
+    SequenceKind("nulled", "fgatir|wmnmprage", r"\b(fgatir|wmn\w*|dir(?! (ap|pa|lr|rl)))\b", derived=True),
     T1,
     T1_WITH_CONTRAST,
     SequenceKind("flair", f"flair|t2w?{GAP}flair|t2f", r"flair|dark ?fluid|\bda fl\b"),

@@ -108,7 +108,7 @@ def test_the_one_fitting_series_is_taken_and_several_are_listed(tmp_path):
     }
 
 
-def test_stroke_takes_each_sequence_and_the_strongest_diffusion_weighting(tmp_path):
+def test_stroke_takes_each_sequence_and_the_weighted_half_of_a_dwi(tmp_path):
     for b_value in (0, 1000):
         options = {"SeriesDescription": "ep2d_diff_TRACEW", "SequenceName": f"*ep_b{b_value}t"}
         save_series(tmp_path, IMAGE, AFFINE, 1, name=f"{b_value}-{{}}", **options)
@@ -128,10 +128,11 @@ def test_a_missing_or_cut_off_slice_is_refused(tmp_path, kept, cause):
 
 def test_a_ct_and_a_time_series_are_refused(tmp_path):
     save_series(tmp_path / "ct", IMAGE, AFFINE, Modality="CT")
-    for time in "ab":
-        save_series(tmp_path / "twice", IMAGE, AFFINE, name=time + "{}")
+    for time in (1, 2):
+        save_series(tmp_path / "twice", IMAGE * time, AFFINE, name=f"{time}-{{}}")
     ct, twice = fedpipeline.segment([tmp_path / "ct", tmp_path / "twice"], tmp_path / "out")
     assert "no MR series" in ct.problem
+    assert "--series" not in ct.problem
     assert "several images at one place" in twice.problem
 
 

@@ -52,6 +52,22 @@ def test_an_ambiguous_tmax_needs_its_unit_stated(tmp_path):
     assert 6 * np.sinh(conformed(scans)[0][1].max()) == pytest.approx(70)
 
 
+@pytest.mark.parametrize(
+    ("name", "factor", "unit", "wrong_unit"),
+    [("tmax", 100, "cs", "s"), ("ttp", 100, "cs", "s"), ("adc", 100, "10^-5 mm^2/s", "mm2/s")],
+)
+def test_a_map_in_an_unusual_unit_is_refused_until_the_right_one_is_stated(tmp_path, name, factor, unit, wrong_unit):
+    usual = SCANS | {"adc": SCANS["dwi"] / 250}
+    scans = usual | {name: Volume(usual[name] * factor, STROKE_AFFINE, tmp_path / "map.nii")}
+    with pytest.raises(InputError, match=r"fits none of the usual units.*map.json"):
+        conformed(scans)
+    (tmp_path / "map.json").write_text(f'{{"Units": "{wrong_unit}"}}')
+    with pytest.raises(InputError, match="in its stated unit"):
+        conformed(scans)
+    (tmp_path / "map.json").write_text(f'{{"Units": "{unit}"}}')
+    np.testing.assert_allclose(conformed(scans)[0], conformed(usual)[0], atol=1e-5)
+
+
 def test_a_sequence_that_misses_the_brain_on_the_same_grid_is_refused():
     with pytest.raises(InputError, match="does not overlap"):
         conformed(SCANS | {"ttp": SCANS["ttp"] * (LABEL == 2)})
