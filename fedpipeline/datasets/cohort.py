@@ -14,6 +14,7 @@ from fedpipeline.datasets.layouts import Description
 from fedpipeline.datasets.listing import Listing
 from fedpipeline.datasets.served_scans import sequences_of
 from fedpipeline.datasets.subjects import Subject, SubjectFiles, load_subject
+from fedpipeline.datasets.unused import Unused, unused_in
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.io.volume import Source
 from fedpipeline.tasks import Task
@@ -38,6 +39,7 @@ class Cohort:
     simulated: bool = False
     unlabelled: list[Record] = field(default_factory=list)
     problem: str | None = None
+    unused: Sequence[Unused] = ()
 
 
 def find_cohort(
@@ -56,7 +58,9 @@ def find_cohort(
     A subject's sessions stay together. `values` are the site's `labels`.
     """
     values = site_labelling(folder, task, values)
+    listing = listing or Listing.of(folder)
     found = find_cases(folder, task, listing, strict=True)
+    unused = unused_in(folder, task, listing, found)
     cases = {case.name: case for case in found if case.scanned(task) and case.labelled}
     unlabelled = [record_of(case, task) for case in found if case.scanned(task) and not case.labelled]
     if not cases:
@@ -65,7 +69,7 @@ def find_cohort(
             f"{folder} holds {len(unlabelled)} scans, none with a label. "
             f"To train, a subject needs files like {files} and {task.label or '01_seg.nii.gz'}."
         )
-        return Cohort([], [], unlabelled=unlabelled, problem=problem)
+        return Cohort([], [], unlabelled=unlabelled, problem=problem, unused=unused)
     train, validate = _split(folder, list(cases), train, validate)
     return Cohort(
         train=[record_of(cases[name], task, values) for name in train],
@@ -73,6 +77,7 @@ def find_cohort(
         skipped=tuple(case.name for case in found if case.name not in cases),
         simulated=(folder / SIMULATED_MARK).exists(),
         unlabelled=unlabelled,
+        unused=unused,
     )
 
 

@@ -80,7 +80,7 @@ def test_a_case_gives_its_plain_t1_or_else_its_best_other_sequence(tmp_path):
     for name in names.split():
         save(tmp_path / f"{name}.nii", phantom()[0])
     taken = {each.case: each.sequence for each in fedpipeline.segment(tmp_path)}
-    assert taken == {"a": "t1", "b": "t2", "sub-c": "t1c", "d": "flair", "e": "t1"}
+    assert taken == {"a": "t1", "b": "t2", "sub-c": "t1c", "d": "flair", "e": "t1", "f": None}
     asked_for = fedpipeline.segment([tmp_path / "b_T2w.nii", tmp_path / "b_FLAIR.nii"])
     assert [(each.case, each.sequence) for each in asked_for] == [("b_T2w", "t2"), ("b_FLAIR", "flair")]
     assert "another sequence" in fedpipeline.segment(tmp_path / "f_PD.nii")[0].problem
