@@ -59,6 +59,16 @@ def staging(folder: Path) -> Iterator[Path]:
         shutil.rmtree(stage, ignore_errors=True)
 
 
+@contextmanager
+def together(folder: Path) -> Iterator[Path]:
+    """Yield a hidden folder, whose files move to the same places in `folder` only if the block succeeds."""
+    with staging(folder) as stage:
+        yield stage
+        for draft in [path for path in stage.rglob("*") if path.is_file()]:
+            (path := folder / draft.relative_to(stage)).parent.mkdir(parents=True, exist_ok=True)
+            draft.replace(path)
+
+
 def drafts_of(path: Path) -> Iterator[Path]:
     """What killed processes left while they were writing `path`."""
     return path.parent.glob(DRAFT_PREFIX + glob.escape(path.name))

@@ -106,7 +106,9 @@ class Destination:
         for name, mask in self._candidates(case):
             place = _Place(name, Outputs.beside(mask, scan, self.task, overlay=self.overlay, maps=self.maps))
             try:
-                if (earlier := Earlier.at(mask)) and earlier.is_of_other_scans(stamp):
+                earlier, structures = Earlier.at(mask), place.outputs.structures
+                holder = earlier or (structures and Earlier.at(structures))
+                if holder and holder.is_of_other_scans(stamp, just_written=contested):
                     if mask != self.out:
                         continue
                     if contested:
@@ -140,4 +142,4 @@ class Destination:
             (f"{STRUCTURES_MARK}_dseg.tsv", outputs.structures, self.task),
         ):
             if own := write_value_names(self.out / name, mask, task):
-                yield f"{self.out / name} names the values otherwise, and is left as it is. This mask's are in {own}."
+                yield f"{self.out / name} names the values otherwise, and is left as it is. For this mask, see {own}."

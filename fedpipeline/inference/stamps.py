@@ -58,9 +58,7 @@ class Stamp:
         files = [path for scan in scans for path in files_of(scan)]
         units = [sidecar(scan) for scan in scans if isinstance(scan, Path) and sidecar(scan).is_file()]
         try:
-            first = scans[0]  # a disc's folder holds another patient tomorrow
-            place = repr((first.study[:2], first.uid)) if isinstance(first, Series) else files[0].resolve()
-            return cls(_digest([os.fsencode(place)]), digest_of_files([*files, *units]), model)
+            return cls(_digest([os.fsencode(_place_of(scans[0]))]), digest_of_files([*files, *units]), model)
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read ({error.strerror}). Check the file.") from error
 
@@ -101,8 +99,11 @@ class Earlier:
     def edited(self) -> bool:
         return self.stamp is not None and self.stamp.voxels != digest_of_voxels(self.mask.voxels)
 
-    def is_of_other_scans(self, ours: Stamp) -> bool:
-        return self.stamp is not None and self.stamp.place != ours.place and self.stamp.content != ours.content
+    def is_of_other_scans(self, ours: Stamp, *, just_written: bool = False) -> bool:
+        """Other content at our scans' place is an earlier state of them, unless its mask was `just_written`."""
+        if self.stamp is None or self.stamp.content == ours.content:
+            return False
+        return just_written or self.stamp.place != ours.place
 
     def is_done(self, ours: Stamp) -> bool:
         """A mask that failed its check is made again, to say why."""
@@ -114,6 +115,13 @@ class Earlier:
         if self.edited or self.stamp is None:
             cause = "was edited since it was written" if self.edited else "is not as this release wrote it"
             raise InputError(f"{self.mask.path} {cause}, and would be lost. Move it, or write to another place.")
+
+
+def _place_of(scan: Source) -> str | Path:
+    """A disc's folder holds another patient tomorrow, and an anonymiser may give all patients the same identifiers."""
+    if isinstance(scan, Series):
+        return repr((scan.study[:2], scan.uid, os.fsencode(scan.folder.resolve())))
+    return files_of(scan)[0].resolve()
 
 
 def is_vacant(path: Path) -> bool:

@@ -4,80 +4,23 @@ Only a table that is as we wrote it is ever written again. No reader could take 
 to one and give it back unchanged, so such a table is left alone, and the rows go into one beside it.
 """
 
-import csv
-import io
-import os
 import re
-import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Self
 
 from fedpipeline.errors import UsageError
 from fedpipeline.inference.measurements import ratio_names, volume_names
 from fedpipeline.inference.outputs import Segmentation
-from fedpipeline.inference.stamps import MASK_ENDING, digest_of_bytes, is_vacant
-from fedpipeline.storage import atomically, locked, numbered
+from fedpipeline.inference.stamps import MASK_ENDING, is_vacant
+from fedpipeline.inference.table_files import OwnTable, Row
+from fedpipeline.storage import locked, naming_full_disk, numbered
 from fedpipeline.tasks import Task
 
 VOLUMES = "volumes.csv"
 EARLIER_VOLUMES = "volumes-earlier.csv"
-DIGEST_ATTRIBUTE = "user.fedpipeline.digest"
-HEADER = r"case(,[^\sA-Z,]+)+,quality"
-NUMBER = r"(\d+\.\d\d)?"
-CELLS = {"case": r".+", "sequence": r"\w*", "model": r"(shipped|trained)-[0-9a-f]{8}", "quality": r"ok|failed: .+"}
-
-Row = list[str]
-
-
-@dataclass(frozen=True)
-class _OwnTable:
-    """A table that is as we wrote it. That is `certain` if the file system has kept a digest of it.
-
-    A copy, an earlier release's table and some file systems have none. Then every byte must be in our form.
-    """
-
-    header: Row
-    rows: dict[str, Row]
-    certain: bool = True
-
-    @classmethod
-    def read(cls, path: Path) -> Self | None:
-        """None for any other file."""
-        if path.is_symlink() or not path.is_file():
-            return None
-        content, digest = path.read_bytes(), _stored_digest(path)
-        if digest and digest != digest_of_bytes(content):
-            return None
-        try:
-            header, *rows = csv.reader(io.StringIO(content.decode(), newline=""))
-        except ValueError, csv.Error:
-            return None
-        table = cls(header, {row[0]: row for row in rows if row}, certain=bool(digest))
-        return table if digest or (table.as_bytes() == content and table.has_our_cells()) else None
-
-    def has_our_cells(self) -> bool:
-        patterns = [re.compile(CELLS.get(column, NUMBER), re.DOTALL) for column in self.header]
-        return bool(re.fullmatch(HEADER, ",".join(self.header))) and all(
-            len(row) == len(patterns) and all(map(re.Pattern.fullmatch, patterns, row, strict=True))
-            for row in self.rows.values()
-        )
-
-    def as_bytes(self) -> bytes:
-        text = io.StringIO()
-        csv.writer(text).writerows([self.header, *self.rows.values()])
-        return text.getvalue().encode()
-
-    def write(self, path: Path) -> None:
-        content = self.as_bytes()
-        with atomically(path) as draft:
-            draft.write_bytes(content)
-            if sys.platform == "linux":
-                with suppress(OSError):
-                    os.setxattr(draft, DIGEST_ATTRIBUTE, digest_of_bytes(content).encode())
 
 
 class VolumeTable:
@@ -89,47 +32,63 @@ class VolumeTable:
     def __init__(self, folder: Path, task: Task, model: str) -> None:
         self.path, self.task, self.model = folder / VOLUMES, task, model
         self.header = _header(task)
-        self.in_use = self.path
+        self._in_use, self._digest = self.path, ""
         self._refuse_another_models()
 
     def enter(self, result: Segmentation) -> Segmentation:
         """Add or replace a case's row. Returns the result with its `table`, and with a note if that is news."""
-        with locked(self.path.parent):  # another call may be filling the same folder
+        with naming_full_disk(self.path.parent), locked(self.path.parent):  # another call may be filling the folder
             if not result.mask and self.path.with_name(result.case + MASK_ENDING).exists():
                 return result  # a failed case keeps its earlier row if the mask that the row describes is still there
             if self._is_of_three_tissues():
-                moved = self.path.rename(next(filter(is_vacant, _numbered(self.path.with_name(EARLIER_VOLUMES)))))
-                result = replace(result, others=(*result.others, moved))
-            row = self._row(result)
-            path = next(each for each in chain([self.in_use], _numbered(self.path)) if self._put(row, result, each))
-        if path not in (self.in_use, self.path):
-            note = f"{self.path} is not as this program wrote it, and is left as it is. The rows are in {path}."
-            result = replace(result, others=(*result.others, path), notes=(*result.notes, note))
-        self.in_use = path
-        return replace(result, table=path)
+                with suppress(PermissionError):  # it is open in a spreadsheet, so the rows go beside it
+                    moved = self.path.rename(self._place_for_earlier())
+                    result = _with_note(result, moved, f"{self.path} had another model's columns, and is now {moved}.")
+            for path in chain([self._in_use], _numbered(self.path)):
+                if entered := self._put(result, path):
+                    break
+        assert entered
+        if path not in (self._in_use, self.path):
+            note = f"{self.path} was saved by another program or is open in one, and is left as it is."
+            entered = _with_note(entered, path, f"{note} The rows are in {path}.")
+        self._in_use = path
+        return replace(entered, table=path)
 
     def _row(self, result: Segmentation) -> Row:
         cells = [f"{result.volumes[key]:.2f}" if key in result.volumes else "" for key in _keys(self.task)]
         cells += [result.sequence or "", self.model] if self.task.tissues else []
         return [_as_text(result.case), *cells, _as_text(f"failed: {result.problem}" if result.problem else "ok")]
 
-    def _put(self, row: Row, result: Segmentation, path: Path) -> bool:
-        """Put the row into the table at `path`, if that changes nothing of the user's."""
-        table = _OwnTable(self.header, {}) if is_vacant(path) else _OwnTable.read(path)
+    def _put(self, result: Segmentation, path: Path) -> Segmentation | None:
+        """Put the row into the table at `path`, and return the result. None if that table must be left alone."""
+        table = OwnTable(self.header, {}) if is_vacant(path) else OwnTable.read(path, self._digest)
         if not table or table.header != self.header:
-            return False
+            return None
+        row = self._row(result)
         if (earlier := table.rows.get(row[0])) == row:
-            return True
-        if earlier and not table.certain and result.skipped and not result.corrected:
-            return False  # the masks are as they were, so someone has typed into their row
-        replace(table, rows=table.rows | {row[0]: row}).write(path)
-        return True
+            return result
+        if earlier and not table.verified:
+            if result.skipped and not result.corrected:
+                return None  # the masks are as they were, so someone has typed into their row
+            table.write(copy := self._place_for_earlier())
+            result = _with_note(result, copy, f"Rows of {path} are replaced. The table as it was is kept as {copy}.")
+            table = replace(table, verified=True)
+        try:
+            self._digest = replace(table, rows=table.rows | {row[0]: row}).write(path)
+        except PermissionError:  # Windows lets nobody replace a file that a spreadsheet has open
+            if is_vacant(path):
+                raise
+            return None
+        return result
+
+    def _place_for_earlier(self) -> Path:
+        return next(filter(is_vacant, _numbered(self.path.with_name(EARLIER_VOLUMES))))
 
     def _refuse_another_models(self) -> None:
         """The folder's masks are then of other classes too. A user, though, may have added or removed columns."""
-        if (table := _OwnTable.read(self.path)) and table.header != self.header and not self._is_of_three_tissues():
+        if (table := OwnTable.read(self.path)) and table.header != self.header and not self._is_of_three_tissues():
             theirs, ours = set(table.header), set(self.header)
-            if table.certain or "model" in theirs - ours or not (theirs <= ours or ours <= theirs):
+            if table.verified or "model" in theirs - ours or not (theirs <= ours or ours <= theirs):
                 raise UsageError(f"{self.path} is not this model's table, and would be lost. Move it, or change --out.")
 
     def _is_of_three_tissues(self) -> bool:
@@ -142,11 +101,8 @@ class VolumeTable:
         return "grey_matter_ml" in columns and columns.isdisjoint(of_structures)
 
 
-def _stored_digest(path: Path) -> str:
-    if sys.platform == "linux":
-        with suppress(OSError):
-            return os.getxattr(path, DIGEST_ATTRIBUTE).decode(errors="replace")
-    return ""
+def _with_note(result: Segmentation, path: Path, note: str) -> Segmentation:
+    return replace(result, others=(*result.others, path), notes=(*result.notes, note))
 
 
 def _keys(task: Task) -> list[str]:

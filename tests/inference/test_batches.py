@@ -1,6 +1,4 @@
-import csv
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import monai.bundle
 import nibabel as nib
@@ -45,20 +43,6 @@ def test_a_mask_that_an_itk_editor_saved_and_other_tools_files_are_kept(tmp_path
     for out in (tmp_path, series, tmp_path / "new.nii"):
         assert "would be lost" in fedpipeline.segment(scan, out, probabilities=True)[0].problem
     assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
-
-
-def test_scans_of_one_name_keep_their_own_masks_over_separate_calls(tmp_path):
-    scans = [save(tmp_path / f"{seed}/01.nii", phantom(seed)[0]) for seed in (1, 2)]
-    names = [fedpipeline.segment(scan, tmp_path / "out")[0].mask.name for scan in (*scans, *scans)]
-    assert names == ["01_dseg.nii.gz", "01-2_dseg.nii.gz"] * 2
-
-
-def test_calls_side_by_side_lose_no_row(tmp_path):
-    scans = [save(tmp_path / f"{seed}.nii", phantom(seed)[0]) for seed in range(6)]
-    with ThreadPoolExecutor(6) as pool:
-        list(pool.map(lambda scan: fedpipeline.segment(scan, tmp_path / "out"), scans))
-    with (tmp_path / "out/volumes.csv").open() as file:
-        assert sorted(row["case"] for row in csv.DictReader(file)) == list("012345")
 
 
 def test_probabilities_and_an_overlay_come_on_request_and_are_not_taken_for_scans(brain, tmp_path):

@@ -1,7 +1,6 @@
 """What `segment` does where its output meets another call's, a user's files or a full disk."""
 
 import csv
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -87,7 +86,18 @@ def test_calls_at_once_on_scans_of_one_name_each_get_their_own_masks_and_row(sca
         np.testing.assert_array_equal(voxels_of(result.mask), alone.image.dataobj)
         np.testing.assert_array_equal(voxels_of(result.others[0]), alone.structures.dataobj)
         assert rows[result.case]["grey_matter_ml"] == f"{alone.volumes['gm']:.2f}"
+        assert fedpipeline.segment(scan, tmp_path)[0].mask == result.mask
     assert not list(tmp_path.glob(".*"))
+
+
+def test_patients_that_an_anonymiser_gave_the_same_identifiers_get_a_mask_each(series, every_file, tmp_path):
+    for path in shutil.copytree(series, other := tmp_path / "01").iterdir():
+        image = pydicom.dcmread(path)
+        image.PixelData = image.pixel_array[::-1].tobytes()
+        image.save_as(path)
+    out = shutil.copytree(every_file, tmp_path / "masks")
+    assert fedpipeline.segment(other, out)[0].case == "01-2"
+    assert list(rows_of(out / "volumes.csv")) == ["01", "01-2"]
 
 
 def test_of_two_calls_at_once_for_one_file_the_second_is_refused(scans, tmp_path, monkeypatch):
@@ -212,14 +222,16 @@ def test_later_calls_fill_one_table_beside_the_users_and_say_so_once(scans, tmp_
     assert set(rows_of(tmp_path / "volumes-2.csv")) == {"01", "'=SUM(A1)", "<b>x"}
 
 
-def test_a_copy_of_our_table_goes_on_and_follows_a_corrected_mask(scans, tmp_path):
+def test_a_copy_of_our_table_goes_on_and_is_kept_whole_before_a_row_is_replaced(scans, tmp_path):
     [result] = fedpipeline.segment(scans[0], tmp_path)
-    os.replace(shutil.copyfile(result.table, tmp_path / "copy"), result.table)
+    (tmp_path / "copy").write_bytes(typed := result.table.read_bytes().replace(b",ok", b",failed: motion"))
+    (tmp_path / "copy").replace(result.table)
     with pytest.raises(UsageError, match="not this model's table"):
         fedpipeline.segment(scans[0], tmp_path, model=shipped_bundle("threshnet"))
     nib.Nifti1Image(voxels_of(result.mask).clip(0, 2), None, nib.load(result.mask).header).to_filename(result.mask)
-    for scan in scans[:2]:
-        fedpipeline.segment(scan, tmp_path)
+    added, corrected = (fedpipeline.segment(scan, tmp_path)[0] for scan in (scans[1], scans[0]))
+    assert (added.notes, corrected.others[-1].name) == ((), "volumes-earlier.csv")
+    assert corrected.others[-1].read_bytes().startswith(typed)
     rows = rows_of(tmp_path / "volumes.csv")
     assert (list(rows), rows["01"]["white_matter_ml"]) == (["01", "01-2"], "0.00")
 
