@@ -18,7 +18,7 @@ from fedpipeline.datasets.planning import plan
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.reporting.learned import unlearned_classes, unlearned_notice
 from fedpipeline.simulation.hospitals import simulate_hospital
-from fedpipeline.storage import choose_run_folder
+from fedpipeline.storage import choose_run_folder, together
 from fedpipeline.tasks import Task
 from fedpipeline.tasks.task import FINE_TUNING_RATE
 from fedpipeline.training import label_server_training
@@ -109,7 +109,7 @@ def train_alone(
         label_server_training.prepare(trainer, folder := Path(root), task)
     else:
         out = choose_run_folder(output_dir, name, lambda path: not path.exists())
-        if (out / "bundles").exists():
+        if any(out.glob("bundles/*/[!.]*")):
             raise UsageError(f"{out} already holds bundles. Give another --output_dir.")
         folder = out / "bundles" / name
         if task.structure_classes:  # few sites have drawn them all, so the bundle's weights are the start
@@ -125,7 +125,8 @@ def train_alone(
     if served or task.structure_classes:
         origin = f"{Bundle(Path(root)).config('metadata')['data_source']} Then{', in MONAI Label' * served}: {origin}"
     bundle = Bundle(Path(root), {key: value for key, value in running.items() if key not in OF_ONE_CALL})
-    bundle.write(folder, weights, origin=origin, scores=scores, unlearned=unlearned)
+    with together(folder) as stage:  # a full disk must not leave half a bundle, or spoil the one that is served
+        bundle.write(stage, weights, origin=origin, scores=scores, unlearned=unlearned)
     if name == "threshnet":
         _refresh_refiner(bundle, weights, folder.parent / "refiner", origin)
     log.info("Saved under %s.", folder.parent)
