@@ -119,7 +119,7 @@ def segment(
     model: Annotated[Path | None, Option(help="A run folder.", show_default="the shipped weights")] = None,
     task: TaskOfModel = None,
     series: Annotated[
-        str | None, Option(help="The DICOM series to take, by number or description, as in 5 or dwi=3,adc=7.")
+        list[str] | None, Option(help="The DICOM series to take, by number or description, as in 5 or dwi=3,adc=7.")
     ] = None,
     overlay: Annotated[bool, Option("--overlay", help="Also write a PNG of each mask on its scan.")] = False,
     probabilities: Annotated[bool, Option("--probabilities", help="Also write each class's probability map.")] = False,
@@ -132,7 +132,7 @@ def segment(
         out,
         model=model,
         task=task,
-        series=series,
+        series=",".join(series) if series else None,
         overlay=overlay,
         probabilities=probabilities,
         threads=threads,

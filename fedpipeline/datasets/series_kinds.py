@@ -30,7 +30,8 @@ ANATOMICAL = (T1.name, T2.name, "flair", "pd", "t2star", None)
 @lru_cache(maxsize=1024)
 def words_in(text: str) -> str:
     """Lower-case words without accents, between single spaces."""
-    plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.lower()))
+    plain = unicodedata.normalize("NFC", re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.lower())))
+    plain = re.sub(r"(?<![a-z])(c|gd|km)-$", "pre", plain)  # the opposite of "C+"
     return re.sub(r"(?:[^\w+]|_)+", " ", plain.replace("t2*", "t2star ")).strip()
 
 
@@ -90,7 +91,7 @@ def _of_gradient_echo(acquisition: Acquisition, by_description: str | None, *, i
     is_unspoiled = "SS" in techniques and techniques.isdisjoint({"SP", "MP", "IR"})
     # GE calls its spoiled scans a steady state too, but their flip angles are small.
     if (acquisition.flip_angle >= 30 and 0 < repetition < 12) or (is_unspoiled and not 0 < acquisition.flip_angle < 30):
-        return "balanced" if by_description in ANATOMICAL and repetition < 25 else None
+        return "balanced" if by_description in ANATOMICAL and repetition < 15 else None
     return T1.name if by_description is None and not techniques.isdisjoint({"MP", "IR"}) else None
 
 

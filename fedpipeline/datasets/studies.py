@@ -14,7 +14,10 @@ from fedpipeline.io.dicom_series import Series
 from fedpipeline.tasks import Task
 
 Visit = tuple[str, ...]  # the patient's ID, the study's UID, the number of the copy, and the date if that must tell
-COPY_WORDS = r"cop(y|ie|ia)|kopie|\(\d+\)|export|again|backup|dicom"  # in the name of a folder that repeats another
+# In the name of a folder that repeats another, or that holds a series and not a patient.
+COPY_WORDS = (
+    r"cop(y|ie|ia)|kopie|\(\d+\)|export|again|backup|dicom|^(se|ser|series?|sr)[-_ ]?\d|^(\d+[-_ ])?(t1|mprage)"
+)
 
 
 @dataclass(frozen=True)
@@ -83,8 +86,14 @@ def _visits(series: Sequence[Series]) -> dict[Visit, list[Series]]:
 
 
 def _without_second_exports(series: Sequence[Series]) -> list[Series]:
-    """Leave out the copies of a series in folders whose names say so. Any other folder may be meant as a case."""
+    """Leave out the copies of a series that lie among its study's other series, or in folders whose names say so.
+
+    Any other folder may be meant as a case.
+    """
     firsts = {(each.study[:2], each.uid, each.handle): each for each in series if each.study[2] == "0"}
+    folders = defaultdict(set)
+    for each in firsts.values():
+        folders[each.study].add(each.folder)
 
     def is_second(copy: Series) -> bool:
         first = firsts.get((copy.study[:2], copy.uid, copy.handle))
@@ -92,6 +101,8 @@ def _without_second_exports(series: Sequence[Series]) -> list[Series]:
             return False
         common = Path(os.path.commonpath([first.folder, copy.folder]))
         names = [(each.folder.relative_to(common).parts or ("export",))[0] for each in (first, copy)]
-        return any(re.search(COPY_WORDS, name, re.IGNORECASE) for name in names) and are_copies(first, copy)
+        is_named = any(re.search(COPY_WORDS, name, re.IGNORECASE) for name in names)
+        is_among = copy.folder.is_relative_to(os.path.commonpath(folders[first.study]))
+        return (is_named or is_among) and are_copies(first, copy)
 
     return [each for each in series if not is_second(each)]

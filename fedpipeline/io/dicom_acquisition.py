@@ -7,7 +7,7 @@ from typing import Self
 from fedpipeline.io.dicom_headers import Header
 
 GE_B_OFFSET = 10**9  # which some releases add to the b-value
-GE_COMBINED = 15  # the kind of a diffusion image that combines all directions
+GE_BASELINE, GE_TENSOR, GE_TRACES = 14, 16, (15, 19)  # the kinds of a diffusion image
 GE_COMPONENTS = {1: "PHASE", 2: "REAL", 3: "IMAGINARY"}
 NO_AGENT = r"[-0. ]*|no?|none|nil|n/?a|non?[- ]?contrast|nativ\w*|nein|kein\w*|ohne.*|sans.*|without.*|false"
 # An enhanced header's attributes and values, and the classic Scanning Sequence or Sequence Variant that each means.
@@ -78,9 +78,20 @@ def kinds_of(header: Header) -> tuple[str, ...]:
 def b_value_of(header: Header) -> float:
     """In s/mm². Siemens also gives it in the sequence's name, and Canon in a comment."""
     if stated := header.number("DiffusionBValue") or header.number("PrivateBValue") % GE_B_OFFSET:
-        return stated
+        return stated * _share_of_b_value(header)
     named = re.search(r"_b(\d+)", header.text("SequenceName")) or re.match(r"b ?= ?(\d+)", header.text("ImageComments"))
     return float(named[1]) if named else 0.0
+
+
+def _share_of_b_value(header: Header) -> float:
+    """GE may give every image of a series its highest b-value, and shorten the gradient for the lower ones."""
+    kind, axes = header.number("GEDiffusionKind"), ("GEGradientX", "GEGradientY", "GEGradientZ")
+    if kind == GE_BASELINE:
+        return 0
+    if kind == GE_TENSOR and all(axis in header for axis in axes):
+        share = sum(header.number(axis) ** 2 for axis in axes)
+        return share if share < 0.95 else 1
+    return 1
 
 
 def is_trace(header: Header) -> bool:
@@ -89,7 +100,7 @@ def is_trace(header: Header) -> bool:
         header.text("DiffusionDirectionality") == "ISOTROPIC"
         or header.text("PhilipsDiffusionDirection") == "I"
         or header.get("DiffusionGradientOrientation") == (0, 0, 0)
-        or header.number("GEDiffusionKind") == GE_COMBINED
+        or header.number("GEDiffusionKind") in GE_TRACES
         or bool(re.search(r"_b\d+t", header.text("SequenceName")))
         or not {"TRACEW", "ISOTROPIC"}.isdisjoint(kinds_of(header))
     )
@@ -101,5 +112,6 @@ def _has_contrast_agent(header: Header) -> bool:
         return given == "YES"
     coded = header.get("ContrastBolusAgentSequence", ())[1:2]
     agents = (header.text("ContrastBolusAgent"), header.text("ContrastBolusIngredient"), *coded)
-    named = any(not re.fullmatch(NO_AGENT, agent, re.IGNORECASE) for agent in agents)
+    course = (header.text("ContrastBolusRoute"), header.text("ContrastBolusStartTime"))
+    named = any(not re.fullmatch(NO_AGENT, each, re.IGNORECASE) for each in (*agents, *course))
     return named or header.number("ContrastBolusVolume", "ContrastBolusTotalDose") > 0

@@ -23,6 +23,7 @@ KEYWORDS = """
     EchoPlanarPulseSequence SteadyStatePulseSequence RepetitionTime EchoTime EffectiveEchoTime EchoNumbers
     InversionTime InversionTimes FlipAngle DiffusionBValue DiffusionDirectionality DiffusionGradientOrientation
     ContrastBolusAgent ContrastBolusVolume ContrastBolusTotalDose ContrastBolusIngredient ContrastBolusAgentAdministered
+    ContrastBolusRoute ContrastBolusStartTime
 """
 # What the first item of these holds counts as the frame's own attributes.
 NESTED = """
@@ -40,6 +41,9 @@ PRIVATE = {
     ("SIEMENS", 0x0019, 0x0D): ("DiffusionDirectionality", "CS"),
     ("SIEMENS", 0x0029, 0x10): ("SiemensImageHeader", "OB"),
     ("GEMS", 0x0019, 0x9C): ("PulseSequenceName", "LO"),
+    ("GEMS", 0x0019, 0xBB): ("GEGradientX", "DS"),
+    ("GEMS", 0x0019, 0xBC): ("GEGradientY", "DS"),
+    ("GEMS", 0x0019, 0xBD): ("GEGradientZ", "DS"),
     ("GEMS", 0x0043, 0x2F): ("GEComponent", "SS"),
     ("GEMS", 0x0043, 0x30): ("GEDiffusionKind", "SS"),
     ("GEMS", 0x0043, 0x39): ("PrivateBValue", "IS"),

@@ -25,10 +25,10 @@ def voxels_of(series: Series) -> np.ndarray:
     """As (column, row, slice). Directions of diffusion are combined, and a slice that is there twice counts once."""
     places = series.places()
     if series.baseline:
-        baseline = np.mean(list(_volumes(series.baseline, series.baseline.places())), axis=0, dtype=np.float32)
+        baseline = trace_of(_volumes(series.baseline, series.baseline.places()))
         high, low = (np.mean([frame.b_value for frame in each.frames]) for each in (series, series.baseline))
         return adc_of(baseline, trace_of(_volumes(series, places)), float(high - low))
-    if series.b_value and len(places[0]) > 1:
+    if (series.b_value or series.in_dwi) and len(places[0]) > 1:
         return trace_of(_volumes(series, places))
     volumes = _volumes(series, places)
     voxels = next(volumes)
@@ -117,7 +117,9 @@ def _decoded(dataset: Any) -> np.ndarray:
 
     is_little_endian = dataset.original_encoding[1]
     syntax = dataset.file_meta.get("TransferSyntaxUID")
-    if syntax and syntax.is_compressed:
+    if syntax == uid.RLELossless:  # ITK fails on those of an odd size
+        pixels = dataset.pixel_array
+    elif syntax and syntax.is_compressed:
         pixels = _decompressed(dataset)
     else:
         decoder = get_decoder(uid.ExplicitVRLittleEndian if is_little_endian else uid.ExplicitVRBigEndian)

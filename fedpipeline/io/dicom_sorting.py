@@ -17,6 +17,7 @@ from fedpipeline.io.dicom_headers import Header, read_headers
 from fedpipeline.io.dicom_series import Frame, Series, by_place, in_order, is_even, pack, unpack
 from fedpipeline.io.diffusion import shell_of
 
+MR_IMAGES = ("1.2.840.10008.5.1.4.1.1.4", "1.2.840.10008.5.1.4.1.1.4.1")  # the classic and the enhanced SOP class
 PARAMETRIC_MAP = "1.2.840.10008.5.1.4.1.1.30"
 UNPLACED = "without the slices' positions"  # in place of a modality, so that such a series fits nothing
 MOST_UNPACKED = 2000  # frames
@@ -49,8 +50,7 @@ def sort_files(files: Iterable[Path]) -> SortedFiles:
                     for number, header in enumerate(headers):
                         stacks.add(header, path, number)
                 else:
-                    is_image = headers[0].text("Modality") in ("MR", "") and "Rows" not in headers[0]
-                    (found.damaged if is_image else found.others).append(path)
+                    (found.damaged if _is_cut_off(headers[0]) else found.others).append(path)
             except Exception:  # pydicom's errors share no narrower base
                 found.damaged.append(path)
     found.series = _with_parts(list(stacks.series()))
@@ -60,6 +60,11 @@ def sort_files(files: Iterable[Path]) -> SortedFiles:
 def _holds_slices(header: Header) -> bool:
     is_grey = header.number("SamplesPerPixel") <= 1 and header.text("Modality") != "RTDOSE"
     return is_grey and bool(header.number("Rows") and header.number("Columns"))
+
+
+def _is_cut_off(header: Header) -> bool:
+    """Scanners also store raw data, spectra and tensors under the modality MR, and those never had rows."""
+    return header.text("SOPClassUID") in ("", *MR_IMAGES) and "Rows" not in header
 
 
 class _Stacks:

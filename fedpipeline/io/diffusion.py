@@ -34,13 +34,15 @@ def distance_from_usual(b_value: float) -> tuple[bool, float, float]:
 
 
 def trace_of(directions: Iterable[np.ndarray]) -> np.ndarray:
-    """The geometric mean of images of one b-value. They are taken one at a time."""
-    logarithms, count = np.zeros((), np.float32), 0
+    """The geometric mean of images of one b-value. They are taken one at a time.
+
+    A direction whose signal was rounded to 0 is left out at that voxel, where it would make a hole in the ventricles.
+    """
+    logarithms, counts = np.zeros((), np.float32), np.zeros((), np.float32)
     for image in directions:
-        with np.errstate(divide="ignore"):
-            logarithms = logarithms + np.log(np.maximum(image, 0, dtype=np.float32))
-        count += 1
-    return np.asarray(np.exp(logarithms / count))
+        logarithms = logarithms + np.log(np.where(image > 0, image, 1), dtype=np.float32)
+        counts = counts + (image > 0)
+    return np.where(counts > 0, np.exp(logarithms / np.maximum(counts, 1)), 0)
 
 
 def adc_of(baseline: np.ndarray, trace: np.ndarray, b_difference: float) -> np.ndarray:

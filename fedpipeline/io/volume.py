@@ -221,7 +221,7 @@ def _diffusion_image(image: Any, path: Path, *, adc: bool) -> Any:
     voxels = trace_of(stored[..., index] for index in weighted)
     if adc:
         difference = float(b_values[weighted].mean() - b_values[baseline].mean())
-        voxels = adc_of(stored[..., baseline].mean(-1), voxels, difference)
+        voxels = adc_of(trace_of(stored[..., index] for index in baseline), voxels, difference)
     return type(image)(voxels, image.affine, image.header)
 
 

@@ -138,6 +138,15 @@ def test_a_patient_without_a_scan_fails_and_all_else_is_listed(tmp_path, names, 
     assert sorted(each.path.name for each in unused) == listed
 
 
+def test_a_scanners_raw_data_is_listed_but_not_as_damaged(tmp_path):
+    save_series(tmp_path, TINY, AFFINE)
+    raw = item(SOPClassUID=pydicom.uid.RawDataStorage, SOPInstanceUID="1.2", Modality="MR")
+    raw.save_as(tmp_path / "XX_0001", implicit_vr=True)
+    unused = []
+    assert len(find_scans([tmp_path], TISSUE, on_unused=unused.append)) == 1
+    assert "XX_0001 is not used: it is DICOM without grey-scale slices" in str(*unused)
+
+
 def test_a_mixed_batch_loses_nobody(tmp_path, cli):
     batch, image = tmp_path / "batch", phantom()[0]
     files = save_series(batch / "p1", image, AFFINE, name="im{}")

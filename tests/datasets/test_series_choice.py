@@ -50,11 +50,15 @@ def taken(*paths, task=TISSUE, **options):
         (named("", ContrastBolusAgent="Dotarem"), named("")),
         (named("t1", ContrastBolusVolume=12), named("t1", ContrastBolusVolume=0, ContrastBolusAgent="NONE")),
         (named("t1 pre", ContrastBolusAgentSequence=[item(CodeMeaning="Gadobutrol")]), named("t1 post")),
+        (named("t1", ContrastBolusRoute="IV"), named("t1", ContrastBolusStartTime="000000")),
         (named("T1 C+"), named("T1 pre contrast")),
         (named("T1 après injection"), named("T1 sans injection")),
         (named("T1 mit KM", ContrastBolusAgent="x"), named("T1 ohne KM", ContrastBolusAgent="x")),
         (named("T1 con mdc"), named("T1 senza mdc")),
         (named("T1 造影後"), named("T1 造影前")),
+        (named("T1 조영후"), named("T1 조영전")),
+        (named("T1 с контрастом"), named("T1 без контраста")),
+        (named("T1c"), named("T1 Gd-")),
         (named("T1+Gd"), named("T1 w/o contrast")),
         (named("t1", "M"), named("t1", "M", "NORM")),
         (named("t1_mprage_ND"), named("t1_mprage")),
@@ -138,6 +142,12 @@ def test_repeated_slices_give_one_volume(tmp_path, form):
         save_series(folder, TINY, AFFINE, name="again{}", **tags)
     [case] = find_scans([tmp_path], TISSUE)
     np.testing.assert_array_equal(read_volume(*case.scans(TISSUE)).voxels, TINY)
+
+
+def test_a_copy_among_the_folders_of_its_studys_series_is_no_second_case(tmp_path):
+    for folder, number, description in (("1", 1, "t2"), ("2", 2, "t1"), ("3", 2, "t1")):
+        save_series(tmp_path / "07" / folder, TINY, AFFINE, number, SeriesDescription=description)
+    assert [case.name for case in find_scans([tmp_path], TISSUE)] == ["07"]
 
 
 def test_each_visit_is_a_case_and_sequences_of_two_are_never_paired(tmp_path):

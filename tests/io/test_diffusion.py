@@ -1,5 +1,6 @@
 """Diffusion as scanners export it, and parametric maps."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,9 +27,17 @@ VENDORS = {
     "Siemens": lambda b: {"edit": private("SIEMENS MR HEADER", 0x19, 0x0C, "IS", b)},
     "Siemens, by name": lambda b: {"SequenceName": f"*ep_b{b}#1"},
     "GE": lambda b: {"edit": private("GEMS_PARM_01", 0x43, 0x39, "IS", [b and 10**9 + b, 8, 0, 0], implicit=True)},
+    "GE, by its gradient": lambda b: {"edit": partial(shorten_gradient, b_value=b)},
     "Philips": lambda b: {"edit": private("Philips Imaging DD 001", 0x2001, 0x03, "FL", b, implicit=True)},
     "Canon": lambda b: {"ImageComments": f"b={b}(0.445,0.000,0.895)"},
 }
+
+
+def shorten_gradient(dataset, b_value):
+    private("GEMS_PARM_01", 0x43, 0x39, "IS", [2000, 8, 0, 0])(dataset)
+    private("GEMS_PARM_01", 0x43, 0x30, "SS", 16 if b_value else 14)(dataset)
+    for place, share in ((0xBB, 0.6), (0xBC, 0.8), (0xBD, 0)):
+        private("GEMS_ACQU_01", 0x19, place, "DS", round(share * (b_value / 2000) ** 0.5, 6))(dataset)
 
 
 def save_dwi(folder, form):
@@ -68,6 +77,14 @@ def test_the_scanners_own_trace_and_adc_win(tmp_path):
     kinds = ["DERIVED", "PRIMARY", "ADC_UNSPECIFIED"]
     save_series(tmp_path, B0 // 7, STROKE_AFFINE, 2, SeriesDescription="DWI", ImageType=kinds, DiffusionBValue=1000.0)
     np.testing.assert_array_equal([each.voxels for each in volumes(tmp_path)], [B0 // 3, B0 // 7])
+
+
+def test_repeated_baselines_are_averaged_and_a_direction_without_signal_leaves_no_hole(tmp_path):
+    for index, (b, image) in enumerate([(0, B0), (0, B0 * 4), (1000, B0), (1000, B0 * (ADC < 1))]):
+        save_series(tmp_path, image, STROKE_AFFINE, name=f"{index}-{{}}", DiffusionBValue=float(b))
+    task = task_named("stroke", classes=["lesion"], channels=dict.fromkeys(["b0", "b1000", "adc"]))
+    for volume, expected in zip(volumes(tmp_path, task), (B0 * 2, B0, np.log(2)), strict=True):
+        np.testing.assert_allclose(volume.voxels, expected, rtol=1e-4)
 
 
 def test_missing_directions_and_a_wrong_bval_are_refused(tmp_path):
