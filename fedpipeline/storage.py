@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ AnyPath = str | os.PathLike[str]
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # on the disk, in the user's quota, or for a file of this size
 DRAFT_PREFIX = f".{'[0-9a-f]' * 8}."  # as a glob pattern
 PROBE_BYTES = 2**20
+OTHER_DISK = "Scans wait there while they are in use. To use another disk, set TMPDIR to a folder on it."
 
 
 @contextmanager
@@ -91,6 +93,19 @@ def naming_full_disk(folder: Path, fix: str = "") -> Iterator[None]:
             raise
         named = next((each for each in _causes(error) if isinstance(each, DiskFullError)), None)
         raise DiskFullError(f"{named or full_disk_error(folder, cause)} {fix}".strip()) from error
+
+
+@contextmanager
+def using_temporary_disk() -> Iterator[None]:
+    """Name the temporary folder's disk, and the way to another, if it is full."""
+    try:
+        folder = Path(tempfile.gettempdir())
+    except FileNotFoundError as error:  # it could not write a byte into any folder that it tried
+        raise DiskFullError(
+            f"{error.strerror}, because their disk is full or read-only. Free some space there. {OTHER_DISK}"
+        ) from error
+    with naming_full_disk(folder, OTHER_DISK):
+        yield
 
 
 def lack_of_room(error: BaseException) -> OSError | None:

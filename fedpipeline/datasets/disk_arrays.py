@@ -2,18 +2,15 @@
 
 import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 from threading import Lock
 from typing import IO
 from weakref import WeakSet, WeakValueDictionary, finalize
 
 import numpy as np
 
-from fedpipeline.errors import DiskFullError
-from fedpipeline.storage import naming_full_disk
+from fedpipeline.storage import using_temporary_disk
 
 FILE_BYTES = 2**29  # arrays share files of about this size, since a process may open only so many
-OTHER_DISK = "Subjects wait there while they are in use. To use another disk, set TMPDIR to a folder on it."
 
 
 class _Scratch:
@@ -47,7 +44,7 @@ _lock, _open, _held = Lock(), WeakSet[_Scratch](), WeakValueDictionary[tuple[_Sc
 
 
 def spill(array: np.ndarray) -> Spilled:
-    with _lock, naming_full_disk(_temporary_folder(), OTHER_DISK):
+    with _lock, using_temporary_disk():
         scratch = next((each for each in _open if each.size < FILE_BYTES), None) or _Scratch()
         _open.add(scratch)
         offset = scratch.size + -scratch.size % 64
@@ -57,12 +54,3 @@ def spill(array: np.ndarray) -> Spilled:
             unwritten = unwritten[scratch.file.write(unwritten) :]
         scratch.size = offset + array.nbytes
     return Spilled(scratch, offset, array.dtype, array.shape)
-
-
-def _temporary_folder() -> Path:
-    try:
-        return Path(tempfile.gettempdir())
-    except FileNotFoundError as error:  # it could not write a byte into any folder that it tried
-        raise DiskFullError(
-            f"{error.strerror}, because their disk is full or read-only. Free some space there. {OTHER_DISK}"
-        ) from error

@@ -252,3 +252,9 @@ def test_no_file_of_a_case_is_replaced_if_its_last_does_not_fit(scans, tmp_path)
     with small_disk(len(before["m.nii"]) // 2), pytest.raises(DiskFullError):
         fedpipeline.segment(scans[1], tmp_path / "m.nii")
     assert contents(tmp_path) == before
+
+
+def test_a_full_temporary_disk_is_not_blamed_on_a_compressed_series(tmp_path):
+    save_series(tmp_path, phantom()[0].clip(0), AFFINE, syntax=pydicom.uid.JPEGLSLossless)
+    with small_disk(100), pytest.raises(DiskFullError, match=r"is full.* set TMPDIR"):
+        fedpipeline.segment(tmp_path)
