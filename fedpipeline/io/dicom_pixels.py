@@ -13,6 +13,7 @@ from fedpipeline.errors import InputError
 from fedpipeline.io.dicom_headers import read_dataset
 from fedpipeline.io.dicom_series import Frame, Series
 from fedpipeline.io.diffusion import adc_of, trace_of
+from fedpipeline.storage import using_temporary_disk
 
 KEYWORDS = """
     SamplesPerPixel PhotometricInterpretation NumberOfFrames Rows Columns BitsAllocated BitsStored HighBit
@@ -140,7 +141,7 @@ def _decompressed(dataset: Any) -> np.ndarray:
     dataset.SOPClassUID = uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage
     dataset.SOPInstanceUID = "1"
     SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
-    with TemporaryDirectory() as scratch:
+    with using_temporary_disk(), TemporaryDirectory() as scratch:
         dataset.save_as(copy := Path(scratch, "pixels.dcm"), enforce_file_format=True)
         pixels = SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(copy, imageIO="GDCMImageIO"))
     dataset.PhotometricInterpretation = shown_as

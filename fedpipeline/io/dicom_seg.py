@@ -46,8 +46,6 @@ class SourceError(InputError):
 def write_seg(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
     """One binary segment for each class. Like any DICOM object of a study, it names the patient."""
     assert scan.series
-    if path.exists() and pydicom.dcmread(path, stop_before_pixels=True, force=True).get("Manufacturer") != MAKER:
-        raise InputError(f"{path} is not an earlier segmentation, and would be lost. Write to another place.")
     with _muting, warnings.catch_warnings(action="ignore"):  # of the source's own departures from the standard
         try:
             source = read_dataset(scan.series.path)

@@ -14,7 +14,7 @@ import numpy as np
 from nibabel.filebasedimages import FileBasedImage, ImageFileError
 from nibabel.spatialimages import HeaderDataError
 
-from fedpipeline.errors import InputError
+from fedpipeline.errors import DiskFullError, InputError
 from fedpipeline.io.archives import ZippedFile
 from fedpipeline.io.dicom_pixels import voxels_of
 from fedpipeline.io.dicom_series import Series
@@ -114,6 +114,8 @@ def read_volume(given: Source) -> Volume:
             volume = _from_nibabel(_diffusion_image(_load(given.dwi), given.dwi, adc=True), given.dwi, stored=False)
         else:
             volume = _read_series(given) if isinstance(given, Series) else _read_file(given)
+    except DiskFullError:  # the temporary folder's, which is no fault of the scan's
+        raise
     except READ_FAILURES as error:
         cause = str(error).strip().rpartition("ERROR: ")[2].partition("\n")[0]
         raise InputError(f"{source} cannot be read ({cause}). It may be cut off: copy or export it again.") from error
