@@ -46,8 +46,8 @@ def find_scans(
     for path, (own, unused) in found.items():
         if not own:
             wanted = ", ".join(pattern or f"*_{name}.nii.gz" for name, pattern in task.channels.items())
-            problem = f"{path} holds no DICOM series, and no scan like {wanted}. {task.hint}"
-            problem = " ".join([problem, *(str(each).removesuffix(task.hint).strip() for each in unused[:5])])
+            reasons = (str(each).removesuffix(task.hint).strip() for each in unused[:5])
+            problem = " ".join([f"{path} holds no DICOM series, and no scan like {wanted}.", *reasons, task.hint])
             if not cases:
                 raise UsageError(problem)
             name = folder_name(path) if path.is_dir() else path.stem

@@ -35,9 +35,13 @@ def by_role(series: Sequence[Series], task: Task, wanted: str | None = None) -> 
     """
     scans = [each for each in series if each.modality == "MR"]
     usable, roles = [each for each in scans if not is_survey(each)], {}
+    choices = {channel: _asked_for(scans, channel, task, wanted) for channel in task.channels} if wanted else {}
+    asked = {channel: choice for channel, choice in choices.items() if choice is not None}
     for channel, pattern in task.channels.items():
-        fitting = _asked_for(scans, channel, task, wanted) if wanted else None
-        if fitting is None:
+        if channel in asked:
+            # A DWI that is asked for as the ADC is what that is computed from.
+            fitting = [each for each in asked[channel] if not (kind_of(channel) is ADC and _is_raw_dwi(each))]
+        else:
             fitting = _fitting(usable, channel, pattern, task)
             unnamed = [each for each in usable if _sequence(each, task) is None] if len(task.channels) == 1 else []
             if fitting and not pattern and kind_of(channel) is T1 and all(map(has_contrast, fitting)):
@@ -53,7 +57,11 @@ def by_role(series: Sequence[Series], task: Task, wanted: str | None = None) -> 
     for channel in (name for name in task.channels if name not in roles and kind_of(name) is ADC):
         weighted = [each for each in usable if sequence_of_series(each) == DWI.name]
         chosen = next((each for name, each in roles.items() if kind_of(name) is DWI), [])
-        if computed := _computed_adcs(chosen, weighted) or _computed_adcs(weighted, weighted):
+        if channel in asked:
+            computed = _computed_adcs(asked[channel], weighted)
+        else:
+            computed = _computed_adcs(chosen, weighted) or _computed_adcs(weighted, weighted)
+        if computed:
             roles[channel] = _best(computed)
     return roles if len(roles) == len(task.channels) else roles | {UNFIT: list(series)}
 
@@ -75,7 +83,7 @@ def _asked_for(scans: Sequence[Series], channel: str, task: Task, wanted: str) -
         elif name.strip() == channel:
             own.append(choice.strip())
     chosen = [each for each in scans if any(_is(each, word) for word in own or general)]
-    if own or len(task.channels) == 1:
+    if own or len(task.channels) == 1 or (general and not chosen):
         return chosen
     return _fitting(chosen, channel, task.channels[channel], task) or None
 
@@ -100,7 +108,8 @@ def _fitting(series: Sequence[Series], channel: str, pattern: str | None, task: 
     fitting = [each for each in series if _sequence(each, task) == name and is_magnitude(each)]
     if name == DWI.name:  # the b=0 half of a series is no DWI, even where the other half is unusable
         weighted_series = {each.number for each in series if each.b_value > MOST_BASELINE_B}
-        return [each for each in fitting if each.b_value > MOST_BASELINE_B or each.number not in weighted_series]
+        unknown = [each for each in fitting if each.number not in weighted_series and not _is_baseline(each)]
+        return [each for each in fitting if each.b_value > MOST_BASELINE_B or each in unknown]
     return fitting
 
 
@@ -139,6 +148,19 @@ def _b_value(series: Series) -> float:
         return series.b_value
     described = _described_b_value(series)
     return USUAL_B if described is None and _is_trace(series) else described or 0
+
+
+def _is_raw_dwi(series: Series) -> bool:
+    return series.in_dwi and sequence_of_series(series) == DWI.name
+
+
+def _is_baseline(series: Series) -> bool:
+    """Whether a diffusion series is known to be unweighted. One whose b-value is unknown may be a trace."""
+    if series.b_value > MOST_BASELINE_B:
+        return False
+    if (described := _described_b_value(series)) is not None:
+        return described <= MOST_BASELINE_B
+    return series.acquisition.states_b_value and "ORIGINAL" in series.kinds and not _is_trace(series)
 
 
 def _is_trace(series: Series) -> bool:
@@ -204,9 +226,8 @@ def _computed_adcs(dwis: Sequence[Series], weighted: Sequence[Series]) -> list[S
     for dwi in (each for each in dwis if each.b_value > MOST_BASELINE_B):
         lows = [each for each in weighted if each.b_value <= MOST_BASELINE_B and _same_places(each, dwi)]
         own = [each for each in lows if each.number == dwi.number]
-        # Another series whose b-value is unknown may be a trace.
-        known = own or [each for each in lows if _described_b_value(each) is not None]
-        if known := _preferred(known, is_magnitude):
+        others = [each for each in lows if _is_baseline(each) and each.acquisition.echo == dwi.acquisition.echo]
+        if known := _preferred(own or others, is_magnitude):
             adcs.append(replace(dwi, baseline=min(known, key=lambda each: each.b_value), unit=""))
     return adcs
 

@@ -32,8 +32,13 @@ from fedpipeline.tasks.sequences import SEPARATORS, SEQUENCES
 # Files that describe images, and the others that `segment` writes beside its masks.
 COMPANIONS = r"\.(json|bvals?|bvecs?|tsv|ya?ml)$|_dseg\.png$|^volumes.*\.csv$|^SIMULATED\.txt$"
 SCAN_WORDS = "|".join(
-    [T1_WORDS, *(kind.spellings for kind in SEQUENCES), "ax|axial|sag|cor|tra|[23]d|t?se|dicom|export"]
+    [
+        T1_WORDS,
+        *(kind.spellings for kind in SEQUENCES),
+        r"ax|axial|sag|cor|tra|[23]d|t?se|dicom|export|anat\w*|struct\w*|highres\d*|head|func|rest(ing)?",
+    ]
 )
+SUBJECT_NUMBER = r"(sub|subj|subject|pat|patient|case|p)[-_ ]?\d+"
 MOST_NAMED = 3  # files of one folder that are left out for one reason
 
 
@@ -101,7 +106,7 @@ def _unused_series(listing: Listing, cases: Sequence[Case]) -> Iterator[Unused]:
             reason = "it is no magnitude image."
         else:
             agent = ", after contrast agent" if has_contrast(each) else ""
-            reason = f"another series fits better than this one ({sequence_of_series(each) or 'unknown'}{agent})."
+            reason = f"another series is taken. This one's sequence is {sequence_of_series(each) or 'unknown'}{agent}."
         yield Unused(each.path, str(each), reason)
 
 
@@ -119,8 +124,10 @@ class _Patients:
             folders = set(map(_folder_of, scans))
             self.scan_folders |= folders
             self.cases_under.update({above for each in folders for above in (each, *each.parents)})
+            # A name without any word for a scan, such as `alice.nii`, is a subject's only at the top of a batch.
+            files = [each for each in scans if isinstance(each, Path) and _subject(each)]
             self.named_in_files |= {
-                _folder_of(each) for each in scans if isinstance(each, Path) and _subject(each) not in ("", stem(each))
+                each.parent for each in files if each.parent == root or _subject(each) != stem(each)
             }
         self.shapes = {_shape(name) for name in self.names if re.search(r"\d", name)}
 
@@ -151,6 +158,8 @@ class _Patients:
                 return name
         if not unread.may_be_scan:
             return None
+        if path.parent == self.root and re.fullmatch(SUBJECT_NUMBER, subject, re.IGNORECASE):
+            return subject
         nearest = next((each for each in folders[::-1] if self.cases_under[each]), self.root)
         is_one_patients = self.cases_under[nearest] == 1 and folder_name(nearest).casefold() in self.names
         if is_one_patients or (nearest != self.root and self._is_patients_folder(nearest)):

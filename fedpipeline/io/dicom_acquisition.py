@@ -28,6 +28,7 @@ class Acquisition:
         name: the vendor's name of the pulse sequence.
         weighting: an enhanced header's Acquisition Contrast, such as T1.
         quantity: what a parametric map says that it holds.
+        states_b_value: whether a b-value of 0 is the header's own word, and does not stand for an unknown one.
     """
 
     techniques: frozenset[str] = frozenset()
@@ -40,6 +41,7 @@ class Acquisition:
     flip_angle: float = 0
     angiography: bool = False
     contrast_agent: bool = False
+    states_b_value: bool = False
 
     @classmethod
     def of(cls, header: Header) -> Self:
@@ -57,6 +59,7 @@ class Acquisition:
             flip_angle=header.number("FlipAngle"),
             angiography=header.text("AngioFlag") == "Y",
             contrast_agent=_has_contrast_agent(header),
+            states_b_value="DiffusionBValue" in header or "PrivateBValue" in header,
         )
 
 

@@ -1,5 +1,6 @@
 """A mask as a DICOM Segmentation that refers to its source series."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -100,6 +101,8 @@ def _as_plain_slice(header: Any, scan: Volume) -> Any:
             PARSERS.get(keyword, str)(header.setdefault(keyword, None).value)
         except ValueError:
             header[keyword].clear()
+    if not re.fullmatch(r"\d{3}[DWMY]", header.get("PatientAge") or ""):
+        header.pop("PatientAge", None)
     header.FrameOfReferenceUID = header.get("FrameOfReferenceUID") or header.get("SeriesInstanceUID")
     header.SOPClassUID = pydicom.uid.MRImageStorage
     header.Columns, header.Rows = scan.series.size

@@ -48,7 +48,7 @@ _WITHOUT = (
 _BETWEEN = "to|the|del?|do|di|mezzo|medio|produit"
 BEFORE_CONTRAST = (
     rf"\b(?:{_WITHOUT})(?: (?:{_BETWEEN}))* ?(?:{_AGENT})\b"
-    r"|\b(?:pre|sans|wo|nati[vf]\w*|unenhanced|plain|kontrasts[iı]z)\b|造影前|平扫|単純|조영 ?전"
+    r"|\b(?:pre|sans|wo|nati[vf]\w*|unenhanced|plain|kontrasts.z)\b|造影前|平扫|単純|조영 ?전"
 )
 AFTER_CONTRAST = (
     rf"\+ ?(?:{_AGENT}|k|cm)\b|(?:c|\bk) ?\+|\b(?:t1w?|mprage|post?)?(?!c\b)(?:{_AGENT})\b"

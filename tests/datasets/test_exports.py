@@ -110,6 +110,8 @@ def test_highdicom_reads_the_seg_of_a_mosaic_even_if_it_is_empty(tmp_path, value
     ("names", "failed", "listed"),
     [
         ("sub01_T1w.nii sub01_PD.nii sub02_PD.nii sub01_seg.nii notes.txt", ["sub02"], ["notes.txt", "sub01_PD.nii"]),
+        ("alice.nii alice_pd.nii bob_PD.nii", ["bob"], ["alice_pd.nii"]),
+        ("t1.nii sub02_PD.nii", ["sub02"], []),
         ("site/alice_T1w.nii site/bob_PD.nii", ["bob"], []),
         (
             "p1/t1.nii p1/t2.nii p1/ax_dwi.nii p2/pd.nii p3/scan.jpg docs/a.pdf",

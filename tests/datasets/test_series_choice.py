@@ -57,7 +57,7 @@ def taken(*paths, task=TISSUE, **options):
         (named("T1 con mdc"), named("T1 senza mdc")),
         (named("T1 造影後"), named("T1 造影前")),
         (named("T1 조영후"), named("T1 조영전")),
-        (named("T1 с контрастом"), named("T1 без контраста")),
+        (named("T1 контраст"), named("T1 без контраста")),
         (named("T1c"), named("T1 Gd-")),
         (named("T1+Gd"), named("T1 w/o contrast")),
         (named("t1", "M"), named("t1", "M", "NORM")),

@@ -53,8 +53,8 @@ def save_dwi(folder, form):
             save_series(folder, image.round(), STROKE_AFFINE, name=f"{index}-{{}}", SeriesDescription="", **tags)
 
 
-def volumes(folder, task=TASK):
-    [case] = find_scans([folder], task)
+def volumes(folder, task=TASK, series=None):
+    [case] = find_scans([folder], task, series=series)
     return [read_volume(each) for each in case.scans(task)]
 
 
@@ -85,6 +85,22 @@ def test_repeated_baselines_are_averaged_and_a_direction_without_signal_leaves_n
     task = task_named("stroke", classes=["lesion"], channels=dict.fromkeys(["b0", "b1000", "adc"]))
     for volume, expected in zip(volumes(tmp_path, task), (B0 * 2, B0, np.log(2)), strict=True):
         np.testing.assert_allclose(volume.voxels, expected, rtol=1e-4)
+
+
+def test_a_series_of_b0_alone_is_no_dwi_but_serves_as_anothers_baseline(tmp_path):
+    save_series(tmp_path, B0 * 2, STROKE_AFFINE, 1, SeriesDescription="DWI", DiffusionBValue=0.0)
+    with pytest.raises(InputError, match="no MR series that fits as its dwi"):
+        volumes(tmp_path)
+    save_series(tmp_path, B0, STROKE_AFFINE, 2, SeriesDescription="DWI", DiffusionBValue=1000.0)
+    np.testing.assert_allclose(volumes(tmp_path)[1].voxels, np.log(2), rtol=1e-4)
+
+
+def test_a_dwi_that_is_asked_for_as_the_adc_gives_its_adc_and_a_wrong_number_gives_none(tmp_path):
+    save_dwi(tmp_path, "public")
+    np.testing.assert_allclose(volumes(tmp_path, series="adc=1")[1].voxels, ADC, rtol=2e-3)
+    for series in ("adc=9", "9"):
+        with pytest.raises(InputError, match="no MR series that fits as its adc"):
+            volumes(tmp_path, series=series)
 
 
 def test_missing_directions_and_a_wrong_bval_are_refused(tmp_path):
