@@ -89,10 +89,9 @@ class Prediction:
         """The conformed probabilities of one class of the main mask."""
         return self.probabilities.dense(*(own for own, main in enumerate(self.task.tissue_channels) if main == channel))
 
-    def as_volume(self, *, main: bool, stamp: Stamp | None = None) -> Volume:
+    def as_volume(self, *, main: bool) -> Volume:
         voxels, task = (self.main_mask, self.task.tissues or self.task) if main else (self.mask, self.task)
-        text = str(replace(stamp, voxels=digest_of_voxels(voxels))) if stamp else ""
-        return replace(self.scan, voxels=voxels, note=note_of(task), stamp=text)
+        return replace(self.scan, voxels=voxels, note=note_of(task), stamp="")
 
     def in_memory(self, case: str) -> Segmentation:
         image = as_nifti(self.as_volume(main=True))
@@ -160,24 +159,25 @@ class Outputs:
         return Segmentation(case, self.mask, volumes, None, self.others, skipped=True, task=task, corrected=corrected)
 
     def write(self, prediction: Prediction, stamp: Stamp, *, spare_core: bool) -> tuple[dict[str, float], str | None]:
-        """Write every file, and return the volumes and the problem. A `spare_core` takes the structures and volumes."""
+        """Write every file, and return the volumes and the problem.
+
+        A `spare_core` does the quality check meanwhile. Only the main mask waits for it, to record its result.
+        """
         stamp = replace(stamp, skull=prediction.geometry.extracted)
-        if not spare_core:
-            return self._write_structures(prediction, stamp), self._write_main(prediction, stamp)
         with ThreadPoolExecutor(1) as pool:
-            volumes = pool.submit(self._write_structures, prediction, stamp)
-            problem = self._write_main(prediction, stamp)
-            return volumes.result(), problem
+            check = pool.submit(lambda: prediction.problem)
+            if not spare_core:
+                check.result()
+            seg_problem, volumes = self._write_others(prediction, stamp), prediction.volumes
+            mask = prediction.as_volume(main=True)
+            stamp = replace(stamp, voxels=digest_of_voxels(mask.voxels))
+            problem = check.result() or seg_problem
+        write_stamped(replace(mask, path=self.mask, stamp=str(replace(stamp, passed=not problem))))
+        return volumes, problem
 
-    def _write_structures(self, prediction: Prediction, stamp: Stamp) -> dict[str, float]:
-        """Write the mask of structures, if there is one, and return the volumes."""
-        if self.structures:
-            write_stamped(replace(prediction.as_volume(main=False, stamp=stamp), path=self.structures))
-        return prediction.volumes
-
-    def _write_main(self, prediction: Prediction, stamp: Stamp) -> str | None:
-        """Write the main mask and the files that show it, and return its problem."""
-        task, scan, problem = prediction.task, prediction.scan, prediction.problem
+    def _write_others(self, prediction: Prediction, stamp: Stamp) -> str | None:
+        """Write the files beside the mask. Returns why there is no DICOM SEG, if one is due and cannot be made."""
+        task, scan, problem = prediction.task, prediction.scan, None
         if self.seg:
             from fedpipeline.io.dicom_seg import SourceError, write_seg
 
@@ -185,7 +185,7 @@ class Outputs:
                 write_seg(scan, prediction.main_mask, task.tissues or task, self.seg)
                 mark_seg(self.seg, stamp.origin)
             except SourceError as error:
-                problem = problem or str(error)
+                problem = str(error)
         if self.overlay:
             from fedpipeline.inference.overlay import write_overlay
 
@@ -193,8 +193,9 @@ class Outputs:
         for channel, path in enumerate(self.maps, 1):
             voxels = restore_map(prediction.main_map(channel), prediction.geometry).clip(0, 1)
             write_volume(replace(scan, voxels=voxels, path=path, note=map_note(stamp.origin, voxels), stamp=""))
-        stamp = replace(stamp, passed=not problem)
-        write_stamped(replace(prediction.as_volume(main=True, stamp=stamp), path=self.mask))
+        if self.structures:
+            stamp = replace(stamp, voxels=digest_of_voxels(prediction.mask))
+            write_stamped(replace(prediction.as_volume(main=False), path=self.structures, stamp=str(stamp)))
         return problem
 
     @property
