@@ -1,6 +1,7 @@
 """The time and memory of sorting large DICOM studies, and of taking a real series to its masks and its SEG.
 
-    python -m benchmarks.dicom [--series FOLDER] [--before CHECKOUT]
+    python -m benchmarks.dicom                                        # sorting
+    python -m benchmarks.dicom --series FOLDER [--before CHECKOUT]    # the real series
 
 `--before` is a checkout of another commit, which is timed on the real series too.
 """
@@ -17,6 +18,7 @@ from benchmarks.process import Cost, measure
 
 SERIES, FILES, REPEATS = 30, 5000, 3
 STUDY = "1.2.826.0.1.9000"  # other studies differ in its last digit
+PLACE = 77000  # that of a series' first slice, in mm and in its UID; other slices count on from it
 SORT = """
 import sys
 from pathlib import Path
@@ -49,21 +51,21 @@ def write_studies(folder: Path, count: int) -> None:
     for element in range(175):
         image.private_block(0x21, "FILLER", create=True).add_new(element, "LO", "x" * 64)
     image.private_block(0x29, "FILLER", create=True).add_new(0, "OB", bytes(8000))
-    image.SOPInstanceUID = STUDY
     image.ensure_file_meta()
     image.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
-    image.save_as(template := io.BytesIO(), enforce_file_format=True)
-    template.seek(0)
-    image = pydicom.dcmread(template)  # what stays as it was read is written quickly
-    for index in range(FILES):
-        place, number = index // SERIES, index % SERIES + 1
+    templates = []
+    for number in range(1, SERIES + 1):
         image.update({"SeriesNumber": number, "SeriesInstanceUID": f"{STUDY}.{number}", "SeriesDescription": "scan"})
         image.update({"EchoTime": 10 if number == 1 else 90, "RepetitionTime": 500 if number == 1 else 4000})
-        image.update({"SOPInstanceUID": f"{STUDY}.{number}.{place}", "ImagePositionPatient": [0, 0, place]})
-        image.save_as(file := io.BytesIO())
-        for study in range(count):
-            (path := folder / f"p{study}/IM{index:05}").parent.mkdir(exist_ok=True)
-            path.write_bytes(file.getvalue().replace(STUDY.encode(), f"{STUDY[:-1]}{study}".encode()))
+        image.update({"SOPInstanceUID": f"{STUDY}.{number}.{PLACE}", "ImagePositionPatient": ["0", "0", str(PLACE)]})
+        image.save_as(file := io.BytesIO(), enforce_file_format=True)
+        templates.append(file.getvalue())
+    for study in range(count):
+        (folder / f"p{study}").mkdir()
+        own = [each.replace(STUDY.encode(), f"{STUDY[:-1]}{study}".encode()) for each in templates]
+        for index in range(FILES):
+            content = own[index % SERIES].replace(b"%d" % PLACE, b"%d" % (PLACE + index // SERIES))
+            (folder / f"p{study}/IM{index:05}").write_bytes(content)
 
 
 def sorting(scratch: Path) -> None:
@@ -82,7 +84,8 @@ def segmenting(series: Path, before: Path | None, scratch: Path) -> None:
     measure(sys.executable, "-c", TO_NIFTI, series, nifti := scratch / "scan.nii")
     here = Path(__file__).parents[1]
     runs = {"DICOM to masks and SEG": (series, here), "The same as .nii to masks": (nifti, here)}
-    runs |= {"DICOM before": (series, before)} if before else {}
+    if before:
+        runs["DICOM before"] = series, before.resolve()
     costs: dict[str, list[Cost]] = {name: [] for name in runs}
     for _ in range(REPEATS):
         for name, (scan, checkout) in runs.items():
@@ -102,8 +105,8 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         if given.series:
             segmenting(given.series, given.before, Path(scratch))
-    with TemporaryDirectory() as scratch:
-        sorting(Path(scratch))
+        else:
+            sorting(Path(scratch))
 
 
 if __name__ == "__main__":
