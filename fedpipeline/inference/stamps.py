@@ -48,10 +48,12 @@ class Stamp:
             return cls(content, content, model)
         files = [path for scan in scans for path in files_of(scan)]
         units = [sidecar(scan) for scan in scans if isinstance(scan, Path) and sidecar(scan).is_file()]
+        # One enhanced file holds all echoes of a series, so its digest does not tell which was taken.
+        parts = [scan.handle for scan in scans if isinstance(scan, Series) and scan.part]
         try:
             first = scans[0]  # a disc's folder holds another patient tomorrow
             place = repr((first.study[:2], first.uid)) if isinstance(first, Series) else files[0].resolve()
-            return cls(_digest([os.fsencode(place)]), digest_of_files([*files, *units]), model)
+            return cls(_digest([os.fsencode(place)]), digest_of_files([*files, *units]) + "".join(parts), model)
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read ({error.strerror}). Check the file.") from error
 

@@ -13,6 +13,7 @@ from scipy.spatial.transform import Rotation
 import fedpipeline
 from fedpipeline.datasets.inputs import find_scans
 from fedpipeline.errors import InputError
+from fedpipeline.inference.stamps import Stamp
 from fedpipeline.io.volume import read_volume
 from fedpipeline.tasks import TISSUE, task_named
 from tests.dicoms import item, save_enhanced, save_series
@@ -212,3 +213,12 @@ def test_a_task_with_both_takes_the_t1_before_and_the_one_after_contrast(tmp_pat
         save_series(tmp_path / str(number), IMAGE, OBLIQUE, number=number, SeriesDescription=description)
     task = task_named("custom", channels=dict.fromkeys(["T1w", "t1ce", "T2w"]))
     assert [each.number for each in scans(tmp_path, task=task)] == ["3", "1", "2"]
+
+
+def test_another_echo_of_one_enhanced_file_is_not_skipped_as_done(tmp_path):
+    dataset = pydicom.dcmread(file := save_enhanced(tmp_path, IMAGE[:4, :5, :6], AFFINE)[0])
+    dataset.PerFrameFunctionalGroupsSequence.extend(deepcopy(dataset.PerFrameFunctionalGroupsSequence))
+    for index, group in enumerate(dataset.PerFrameFunctionalGroupsSequence):
+        group.MREchoSequence = [item(EffectiveEchoTime=2.0 + index // 6)]
+    dataset.save_as(file)
+    assert Stamp.of(scans(tmp_path, series="1.1")).content != Stamp.of(scans(tmp_path, series="1.2")).content
