@@ -61,7 +61,7 @@ def test_without_a_model_segment_says_how_to_train_one(stroke_file, tmp_path, cl
     for arguments in ([case, "--task", "stroke"], [case], [case / "01_dwi.nii.gz"]):
         done = cli("segment", *arguments, "--out", tmp_path)
         assert done.returncode
-        assert "run-federation --task stroke" in done.stderr
+        assert ("run-federation --task stroke" if "--task" in arguments else "--model of your own") in done.stderr
     assert not list(tmp_path.glob("*.nii.gz"))
 
 
