@@ -57,8 +57,11 @@ class Stamp:
             return cls(content, content, model)
         files = [path for scan in scans for path in files_of(scan)]
         units = [sidecar(scan) for scan in scans if isinstance(scan, Path) and sidecar(scan).is_file()]
+        # One enhanced file holds all echoes of a series, so its digest does not tell which was taken.
+        parts = [scan.handle for scan in scans if isinstance(scan, Series) and scan.part]
         try:
-            return cls(_digest([os.fsencode(_place_of(scans[0]))]), digest_of_files([*files, *units]), model)
+            content = digest_of_files([*files, *units]) + "".join(parts)
+            return cls(_digest([os.fsencode(_place_of(scans[0]))]), content, model)
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read ({error.strerror}). Check the file.") from error
 
