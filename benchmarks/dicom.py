@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from benchmarks.process import Cost, measure
 
@@ -43,7 +44,7 @@ def write_studies(folder: Path, count: int) -> None:
 
     import pydicom
 
-    image = pydicom.Dataset()
+    image: Any = pydicom.Dataset()
     image.update({"SOPClassUID": pydicom.uid.MRImageStorage, "Modality": "MR", "StudyInstanceUID": STUDY})
     image.update({"PatientID": STUDY, "ImageType": ["ORIGINAL", "PRIMARY", "M"], "ScanningSequence": "SE"})
     image.update({"ImageOrientationPatient": [1, 0, 0, 0, 1, 0], "PixelSpacing": [1, 1], "Rows": 16, "Columns": 16})
