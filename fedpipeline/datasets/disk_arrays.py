@@ -8,6 +8,8 @@ from weakref import WeakSet, WeakValueDictionary, finalize
 
 import numpy as np
 
+from fedpipeline.storage import using_temporary_disk
+
 FILE_BYTES = 2**29  # arrays share files of about this size, since a process may open only so many
 
 
@@ -15,7 +17,8 @@ class _Scratch:
     """A file without a name: nobody else can open it, and it is gone with its last array, or after a crash."""
 
     def __init__(self) -> None:
-        self.file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        # A buffer would keep what a full disk refused, and fail again at each later use.
+        self.file: IO[bytes] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self.size = 0
         finalize(self, self.file.close)
 
@@ -41,11 +44,13 @@ _lock, _open, _held = Lock(), WeakSet[_Scratch](), WeakValueDictionary[tuple[_Sc
 
 
 def spill(array: np.ndarray) -> Spilled:
-    with _lock:
+    with _lock, using_temporary_disk():
         scratch = next((each for each in _open if each.size < FILE_BYTES), None) or _Scratch()
         _open.add(scratch)
         offset = scratch.size + -scratch.size % 64
         scratch.file.seek(offset)
-        scratch.size = offset + scratch.file.write(array.tobytes())
-        scratch.file.flush()
+        unwritten = memoryview(array.tobytes())
+        while unwritten:
+            unwritten = unwritten[scratch.file.write(unwritten) :]
+        scratch.size = offset + array.nbytes
     return Spilled(scratch, offset, array.dtype, array.shape)

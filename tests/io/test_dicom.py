@@ -13,6 +13,7 @@ from scipy.spatial.transform import Rotation
 import fedpipeline
 from fedpipeline.datasets.inputs import find_scans
 from fedpipeline.errors import InputError
+from fedpipeline.inference.stamps import Stamp
 from fedpipeline.io.volume import read_volume
 from fedpipeline.tasks import TISSUE, task_named
 from tests.dicoms import item, save_enhanced, save_series
@@ -108,7 +109,7 @@ def test_the_one_fitting_series_is_taken_and_several_are_listed(tmp_path):
     }
 
 
-def test_stroke_takes_each_sequence_and_the_strongest_diffusion_weighting(tmp_path):
+def test_stroke_takes_each_sequence_and_the_weighted_half_of_a_dwi(tmp_path):
     for b_value in (0, 1000):
         options = {"SeriesDescription": "ep2d_diff_TRACEW", "SequenceName": f"*ep_b{b_value}t"}
         save_series(tmp_path, IMAGE, AFFINE, 1, name=f"{b_value}-{{}}", **options)
@@ -128,10 +129,11 @@ def test_a_missing_or_cut_off_slice_is_refused(tmp_path, kept, cause):
 
 def test_a_ct_and_a_time_series_are_refused(tmp_path):
     save_series(tmp_path / "ct", IMAGE, AFFINE, Modality="CT")
-    for time in "ab":
-        save_series(tmp_path / "twice", IMAGE, AFFINE, name=time + "{}")
+    for time in (1, 2):
+        save_series(tmp_path / "twice", IMAGE * time, AFFINE, name=f"{time}-{{}}")
     ct, twice = fedpipeline.segment([tmp_path / "ct", tmp_path / "twice"], tmp_path / "out")
     assert "no MR series" in ct.problem
+    assert "--series" not in ct.problem
     assert "several images at one place" in twice.problem
 
 
@@ -211,3 +213,12 @@ def test_a_task_with_both_takes_the_t1_before_and_the_one_after_contrast(tmp_pat
         save_series(tmp_path / str(number), IMAGE, OBLIQUE, number=number, SeriesDescription=description)
     task = task_named("custom", channels=dict.fromkeys(["T1w", "t1ce", "T2w"]))
     assert [each.number for each in scans(tmp_path, task=task)] == ["3", "1", "2"]
+
+
+def test_another_echo_of_one_enhanced_file_is_not_skipped_as_done(tmp_path):
+    dataset = pydicom.dcmread(file := save_enhanced(tmp_path, IMAGE[:4, :5, :6], AFFINE)[0])
+    dataset.PerFrameFunctionalGroupsSequence.extend(deepcopy(dataset.PerFrameFunctionalGroupsSequence))
+    for index, group in enumerate(dataset.PerFrameFunctionalGroupsSequence):
+        group.MREchoSequence = [item(EffectiveEchoTime=2.0 + index // 6)]
+    dataset.save_as(file)
+    assert Stamp.of(scans(tmp_path, series="1.1")).content != Stamp.of(scans(tmp_path, series="1.2")).content
