@@ -8,14 +8,17 @@ from pathlib import Path
 import numpy as np
 from nibabel.filebasedimages import FileBasedImage
 
+from fedpipeline.datasets.bids import acquisition_of
 from fedpipeline.datasets.cases import Case, case_name
 from fedpipeline.datasets.cohort import site_labelling
 from fedpipeline.datasets.file_names import LABEL, STRUCTURES_MARK, before, structures_beside
 from fedpipeline.datasets.grouping import find_cases
 from fedpipeline.datasets.listing import Listing
 from fedpipeline.errors import InputError, UsageError
+from fedpipeline.io.label_grids import grid_around
 from fedpipeline.io.labels import Label, LabelFiles, classes_of, read_label
-from fedpipeline.io.volume import Volume, files_of
+from fedpipeline.io.segmentations import Layer
+from fedpipeline.io.volume import Source, Volume, files_of, path_of, read_volume
 from fedpipeline.reporting.metrics import all_scores, mean_scores
 from fedpipeline.runs.federation_spec import FederationSpec
 from fedpipeline.storage import AnyPath
@@ -62,6 +65,7 @@ def evaluate(
             task = noted
         unpaired = predicted.keys() - true.keys()
         true = {name if name in predicted else _paired_name(name, unpaired): case for name, case in true.items()}
+    true = _with_bids_names(true, predicted)
     # A lone mask meets a lone label whatever their names, unless `segment` named it and the truth is a folder.
     named = (is_federation or _is_folder(theirs)) and isinstance(ours, Path) and ours.name.endswith("_dseg.nii.gz")
     if not _is_folder(ours) and len(true) == 1 and not named:
@@ -87,12 +91,36 @@ def _paired_name(label: str, unpaired: Collection[str]) -> str:
     return plain if plain and plain in unpaired else label
 
 
+def _with_bids_names(true: Mapping[str, Case], predicted: Collection[str]) -> dict[str, Case]:
+    """The labels under their masks' names, where BIDS's entities differ. One serves each reconstruction of its scan."""
+
+    def fit(first: str, second: str) -> bool:
+        one, other = acquisition_of(first).items(), acquisition_of(second).items()
+        return bool(one and other) and (one <= other or other <= one)
+
+    labels = {}
+    for mask in (mask for mask in predicted if mask not in true):
+        fitting = [name for name in true if fit(name, mask)]
+        same = [name for name in fitting if acquisition_of(name) == acquisition_of(mask)]
+        # A label that does not say which run or session it is for can only be that of a person's one mask.
+        rivals = {str(acquisition_of(each)) for each in predicted for name in fitting if fit(name, each)}
+        if len(same) == 1 or len(fitting) == len(rivals) == 1:
+            labels[mask] = (same or fitting)[0]
+    kept = {name: case for name, case in true.items() if name in predicted or name not in labels.values()}
+    return kept | {mask: true[name] for mask, name in labels.items()}
+
+
 def _is_folder(masks: Masks) -> bool:
     return isinstance(masks, Path) and masks.is_dir()
 
 
+def _sources(case: Case) -> list[Source]:
+    """A case's label map, or its mask of each class."""
+    return [source for role, sources in case.files.items() if role.startswith(LABEL) for source in sources]
+
+
 def _files(case: Case) -> list[Path]:
-    return [path.resolve() for source in case.files.get(LABEL, ()) for path in files_of(source)]
+    return [path.resolve() for source in _sources(case) for path in files_of(source)]
 
 
 def _masks(given: Masks, task: Task) -> dict[str, Case]:
@@ -114,6 +142,8 @@ def _task_of(predicted: Mapping[str, Case], truth: Masks) -> Task:
     """What the masks' headers say. Other tools' masks are tissue if a 3 occurs, and else just numbered."""
     highest = 1
     for case in [*predicted.values(), *_masks(truth, TISSUE).values()]:
+        if LABEL not in case.files:  # it has a mask for each tissue
+            return TISSUE
         try:
             mask = read_label(case.files[LABEL][0])
         except InputError:
@@ -157,23 +187,25 @@ def _noted_task(cases: Iterable[Case]) -> Task | None:
     """What the first mask that can be read says of its classes."""
     for case in cases:
         with suppress(InputError):  # scoring names it
-            return classes_of(read_label(case.files[LABEL][0]))
+            return classes_of(read_label(_sources(case)[0]))
     return None
 
 
 def _score(predicted: Case, true: Case, task: Task) -> ClassScores:
     """The scores of each class, or group of classes, that the true label has drawn."""
     ours = Label.read(source := predicted.label(task, predicted.values), task, predicted.values)
-    grid, prediction = ours.maps[0], ours.laid_on(ours.maps[0])
     finest = task.structures or task
     theirs = Label.read(true.label(finest, true.values), finest, true.values)
-    truth, groups = theirs.laid_on(grid), theirs.groups
-    if task.structures and (structures := _structures_of(source, grid, task.structures)) is not None:
+    grid = _grid_of([*ours.maps, *theirs.maps], true, task)
+    prediction, truth, groups = ours.laid_on(grid), theirs.laid_on(grid), theirs.groups
+    tissues = replace(grid, voxels=prediction)
+    if task.structures and (structures := _structures_of(source, tissues, task.structures)) is not None:
         task, prediction = task.structures, structures
     elif task.structures:
         groups = merged_groups(groups, finest.tissue_channels)
         truth = np.array(groups, np.uint8)[list(finest.tissue_channels)][truth]
     prediction, scores = task.as_drawn(prediction, truth, groups), {}
+    _require_same_numbering(prediction, truth, task.drawn_in(groups), true, task)
     for key, (channel, *_) in task.drawn_in(groups).items():
         title = CSF_TITLES[theirs.all_csf] if key == "csf" and theirs.all_csf is not None else task.title(key)
         scores[title] = all_scores(prediction == channel, truth == channel, grid.spacing.tolist(), grid.voxel_ml)
@@ -182,6 +214,38 @@ def _score(predicted: Case, true: Case, task: Task) -> ClassScores:
             f"{true.name} is labelled with structures. Give the mask of structures, `*_{STRUCTURES_MARK}_dseg`."
         )
     return scores
+
+
+def _grid_of(maps: Sequence[Volume], true: Case, task: Task) -> Volume:
+    """That of the first map that is a whole image. Two cropped segmentations are laid on their scan, if it is there."""
+    if whole := [each for each in maps if not isinstance(each, Layer)]:
+        return whole[0]
+    scans = true.files.get(next(iter(task.channels)), ())
+    return read_volume(scans[0]) if len(scans) == 1 else grid_around(maps)
+
+
+def _require_same_numbering(
+    prediction: np.ndarray, truth: np.ndarray, drawn: Mapping[str, Sequence[int]], true: Case, task: Task
+) -> None:
+    """Refuse to score tissues that agree only under another order of their values, such as BIDS's own."""
+    names = [name for name in ("csf", "gm", "wm") if name in drawn]
+    if not {"gm", "wm"} <= set(names):
+        return
+    ours, theirs = ([each[::2, ::2, ::2] == drawn[name][0] for name in names] for each in (prediction, truth))
+    if not all(each.any() for each in (*ours[-2:], *theirs[-2:])):
+        return
+    overlaps = [[np.count_nonzero(mask & label) / max(np.count_nonzero(label), 1) for mask in ours] for label in theirs]
+    meant = np.argmax(overlaps, axis=1).tolist()
+    if len(set(meant)) == len(meant) and meant != sorted(meant) and np.max(overlaps, axis=1).min() > 0.5:
+        pairs = (
+            f"its {task.title(name)} is the mask's {task.title(names[n])}"
+            for name, n in zip(names, meant, strict=True)
+            if name != names[n]
+        )
+        raise InputError(
+            f"{path_of(_sources(true)[0])} numbers the tissues otherwise than its mask: {', '.join(pairs)}. Name the "
+            "values in a `dseg.tsv`, or give as the truth a federation file with the site's `labels`."
+        )
 
 
 def _structures_of(mask: LabelFiles, tissues: Volume, task: Task) -> np.ndarray | None:

@@ -1,14 +1,17 @@
 """A site's labelled subjects, split into training and validation."""
 
 import hashlib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
-from fedpipeline.datasets.cases import Case
-from fedpipeline.datasets.file_names import person_in
+from fedpipeline.datasets.bids import scan_entities, visit_of
+from fedpipeline.datasets.cases import Case, any_file
+from fedpipeline.datasets.file_names import person_in, stem
 from fedpipeline.datasets.grouping import find_cases
 from fedpipeline.datasets.layouts import Description
 from fedpipeline.datasets.listing import Listing
@@ -59,6 +62,8 @@ def find_cohort(
     found = find_cases(folder, task, listing, strict=True)
     cases = {case.name: case for case in found if case.scanned(task) and case.labelled}
     unlabelled = [record_of(case, task) for case in found if case.scanned(task) and not case.labelled]
+    if unpaired := list(_unpaired(found, task)):
+        return Cohort([], [], unlabelled=unlabelled, problem="\n".join(unpaired))
     if not cases:
         files = ", ".join(pattern or f"01_{name}.nii.gz" for name, pattern in task.channels.items())
         problem = (
@@ -74,6 +79,27 @@ def find_cohort(
         simulated=(folder / SIMULATED_MARK).exists(),
         unlabelled=unlabelled,
     )
+
+
+def _unpaired(cases: Sequence[Case], task: Task) -> Iterator[str]:
+    """A message for each BIDS visit whose labels and scans are there, but could be paired in several ways."""
+    visits = defaultdict(list)
+    for case in cases:
+        if case.labelled != case.scanned(task) and scan_entities(name := stem(any_file(case))):
+            visits[visit_of(name)].append(case)
+    for lone in visits.values():
+        labels, scans = ([any_file(case) for case in lone if case.labelled == wanted] for wanted in (True, False))
+        fitting = [
+            scan
+            for scan in scans
+            if any(scan_entities(stem(label)).items() <= scan_entities(stem(scan)).items() for label in labels)
+        ]
+        if fitting:
+            yield (
+                f"It is unclear which of the labels {', '.join(map(str, labels))} goes with which of the scans "
+                f"{', '.join(map(str, fitting))}. Give a label its scan's entities, such as `run-1`. Of several labels "
+                "of one scan, keep one, or choose in a federation file with `label: derivatives/NAME/**/*_dseg.nii.gz`."
+            )
 
 
 def site_labelling(folder: Path, task: Task, values: Labelling | None) -> Labelling | None:
@@ -109,6 +135,9 @@ def load_record(record: Record, task: Task) -> Subject:
 def _split(
     folder: Path, names: Sequence[str], train: Sequence[str] | None, validate: Sequence[str] | None
 ) -> tuple[list[str], list[str]]:
+    # macOS may store an accent apart from its letter, and a keyboard types the two as one.
+    stored = {normalize(form, name): name for form in ("NFC", "NFD") for name in names} | {name: name for name in names}
+    train, validate = (each and [stored.get(name, name) for name in each] for each in (train, validate))
     for name in sorted({*(train or ()), *(validate or ())} - set(names)):
         near = get_close_matches(name, names, cutoff=0)
         raise UsageError(f"{folder} has no labelled subject '{name}'. The nearest are {', '.join(near)}.")

@@ -1,14 +1,18 @@
 """What a file's name says: its role in a case, and the subject that it belongs to."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from fedpipeline.errors import InputError
 from fedpipeline.io.volume import without_suffix
 from fedpipeline.tasks import Task
+from fedpipeline.tasks.classes import class_meant
+from fedpipeline.tasks.labellings import Labelling, members_of
 from fedpipeline.tasks.sequences import SEPARATORS, SEQUENCES, T1, T1_WITH_CONTRAST, kind_of, spellings_of
 
+Named = dict[Path, tuple[str, str]]  # each file's role and subject
 LABEL = "label"  # the role of a map of all classes; that of one class's mask is "label:<class>"
 LABEL_WORDS = "d?seg|segmentation|labels?|mask|msk|truth|gt|lesion|ot"
 LABEL_FOLDERS = {"labels", "labelstr", "labelsts", "masks", "mergedlabels"}
@@ -18,16 +22,30 @@ T1_WORDS = f"{T1.spellings}|image|img|scan|mri|brain|stripped"  # a file that na
 NO_SCAN_WORDS = "brain_?mask|probseg|defacemask"
 STRUCTURES_MARK = "desc-structures"  # in the name of a mask of structures
 BIDS_CONTRAST = re.compile(r"_ce-(?!no|pre|native)[^_]+(.*)_T1w$")  # a T1 after contrast agent
+# BIDS's suffixes for images that no task reads under the name of a T1.
+BIDS_OTHERS = re.compile(
+    r"^sub-.*_(inplaneT[12]|PDT2|T1rho|T2star|FLASH|MEGRE|MESE|VFA|IRT1|MP2RAGE|MPM|MTS|MTR|MTsat|[A-Z]\w*map|[TR]B1\w+"
+    r"|phase[12]?|magnitude|pet|xfm|boldref|dwiref)$"
+)
+BIDS_PART = re.compile(r"_part-(phase|real|imag)_(?!.*(mask|seg)$)")  # of a complex image
 SPES_WRAPPING = re.compile(r"^VSD\.\w+\.XX\.O\.(?:MR_)?(\w+).*")  # the numbers differ within a case
 
 
 def structures_beside(mask: Path) -> Path:
     """Where the mask of structures lies that goes with a mask of tissues."""
-    return mask.with_name(f"{without_suffix(mask.name).removesuffix('_dseg')}_{STRUCTURES_MARK}_dseg.nii.gz")
+    return mask.with_name(
+        f"{without_suffix(mask.name).removesuffix('.dcm').removesuffix('_dseg')}_{STRUCTURES_MARK}_dseg.nii.gz"
+    )
 
 
 def stem(path: Path) -> str:
-    return SPES_WRAPPING.sub(r"\1", without_suffix(path.name))
+    name = re.sub(rf"(?<![a-z])({LABEL_WORDS})\.dcm$", r"\1", path.name, flags=re.IGNORECASE)  # a DICOM SEG
+    return SPES_WRAPPING.sub(r"\1", without_suffix(name))
+
+
+def entities_in(name: str) -> dict[str, str]:
+    """BIDS's `key-value` pairs in a name."""
+    return dict(re.findall(r"(?:^|_)([a-z]+)-([^_]+)", name))
 
 
 def before(words: str, text: str) -> str | None:
@@ -48,7 +66,9 @@ def names_another_sequence(path: Path, channel: str) -> bool:
     """Whether the name ends in a known sequence other than `channel`, as `01_T2w_brain.nii.gz` does for a T1."""
     text = before(STRIPPED_WORDS, stem(path)) or stem(path)
     if before(channel_words(channel), text) is not None:
-        return False
+        return bool(BIDS_PART.search(text))
+    if BIDS_OTHERS.search(text):
+        return True
     others = [kind.spellings for kind in SEQUENCES if kind is not kind_of(channel)]
     return before("|".join([NO_SCAN_WORDS, *others]), text) is not None
 
@@ -72,8 +92,20 @@ def channel_words(channel: str, channels: Iterable[str] = ()) -> str:
 
 
 def person_in(case: str) -> str:
-    """A case's name without its session, visit or run."""
+    """A case's name without its session, visit or run, and without all that follows a BIDS name's subject."""
+    case = re.sub(r"((?:^|_)sub-[^_]+)_[a-z]+-.*|_(?:rec|ce|echo|part|desc|space)-.*", r"\1", case)
+    case = re.sub(r"^(sub-[^_]+)_(?:T1w|T2w|FLAIR|UNIT1)$", r"\1", case)
     return re.sub(r"[-_](ses|session|visit|run|acq)([-_]\w|\d).*", "", case, flags=re.IGNORECASE)
+
+
+def masked_classes(roles: Iterable[str], task: Task, labelling: Labelling | None) -> list[str]:
+    """The classes that a case with files of these roles needs a mask for: those that its site draws."""
+    tissues = [each.name for each in task.tissue_classes]
+    masked = [role.partition(":")[2] for role in roles if role.startswith(f"{LABEL}:")]
+    # Labels of structures may draw any few of them, or else the three tissues.
+    usual = (tissues if set(masked) <= set(tissues) else masked) if task.tissues else task.classes
+    drawn = {name for key in labelling or usual for name in members_of(key)}
+    return [name for name in dict.fromkeys([*task.classes, *tissues]) if name in drawn]
 
 
 class Naming:
@@ -94,7 +126,8 @@ class Naming:
         self.second_masks = {
             structures_beside(path) for path in files if _is_named_as_label(path) and STRUCTURES_MARK not in path.name
         }
-        # Files named after tissues are other tools' probability maps, so only users' own classes may have a mask each.
+        self.known = [*dict.fromkeys([*task.usual_labels, *(each.name for each in task.tissue_classes)])]
+        self.fixed_masks = self._masks_of_fixed_classes(files) if task.fixed_classes else {}
         own = [] if task.fixed_classes else sorted(task.classes, key=len, reverse=True)
         self.mask_words = {name: spellings_of(name) for name in own}
         self.reads_contrast = T1_WITH_CONTRAST in map(kind_of, task.channels)
@@ -125,9 +158,50 @@ class Naming:
             if match := pattern.search(path.as_posix()):
                 subject = match[1] if pattern.groups and not SPES_WRAPPING.match(path.name) else ""
                 return role, without_suffix(subject).strip(SEPARATORS)
-        named = None if path in self.second_masks else self._as_label(path) or self._as_channel(path)
+        if path in self.second_masks or BIDS_PART.search(stem(path)):
+            return None
+        if path in self.fixed_masks:
+            named = self.fixed_masks[path]
+        elif "label" in entities_in(stem(path)) and before("mask|d?seg|roi", stem(path)) is not None:
+            named = self._by_label_entity(path)
+        else:
+            named = self._as_label(path) or self._as_channel(path)
         taken = {role.partition(":")[0] for role in self.patterns}
         return named if named and named[0].partition(":")[0] not in taken else None
+
+    def _by_label_entity(self, path: Path) -> tuple[str, str] | None:
+        """BIDS's mask of one class, such as `sub-01_label-GM_mask` or `sub-01_hemi-L_label-caudate_mask`."""
+        entities = entities_in(stem(path))
+        subject = re.sub(r"(^|_)(label|hemi)-[^_]+", "", stem(path)).rpartition("_")[0]
+        if name := class_meant(f"{entities.get('hemi', '')} {entities['label']}".strip(), self.known):
+            # A label map names no class, so with one class both kinds of file compete for the same role.
+            return (f"{LABEL}:{name}" if len(self.known) > 1 or self.has_masks else LABEL), subject
+        # It may be the only class under another name, or a map of several. Otherwise it marks what this task does not.
+        is_map = stem(path).endswith("seg")
+        return self._as_label(path) if len(self.known) == 1 or is_map else None
+
+    def _masks_of_fixed_classes(self, files: Sequence[Path]) -> dict[Path, tuple[str, str] | None]:
+        """The files that are named after tissues or structures, as `01_GM.nii.gz` is, with their readings.
+
+        One alone may be a scan with a person's initials. Beside a label map they are some tool's maps, and not read.
+        """
+        sets: dict[tuple[Path, str], dict[Path, str]] = defaultdict(dict)
+        maps = []
+        for path in files:
+            if ending := _class_that_ends(stem(path), self.known):
+                sets[path.parent, ending[1]][path] = ending[0]
+            elif _is_named_as_label(path) and before("brain[-_]?mask", stem(path)) is None:
+                maps.append((path.parent, subject_in(path)))
+        folders, subjects = {folder for folder, _ in maps}, {subject for _, subject in maps if subject}
+        readings: dict[Path, tuple[str, str] | None] = {}
+        for (folder, subject), masks in sets.items():
+            if len(set(masks.values())) > 1 or (len(self.task.classes) == 1 and all(map(_is_named_as_label, masks))):
+                beside = {(folder, subject), (folder, "")} & set(maps) or (
+                    not subject and {folder, folder.parent} & folders
+                )
+                has_map = beside or (subject in subjects and not subject.startswith("sub-"))
+                readings |= {path: None if has_map else (f"{LABEL}:{name}", subject) for path, name in masks.items()}
+        return readings
 
     def _as_label(self, path: Path) -> tuple[str, str] | None:
         text, folders = stem(path), {folder.lower() for folder in path.parent.parts}
@@ -169,6 +243,17 @@ class Naming:
                 if (rest := before(words, text)) is not None:
                     return name, rest
         return None
+
+
+def _class_that_ends(text: str, classes: Sequence[str]) -> tuple[str, str] | None:
+    """The class whose name or synonym ends `text`, but for a word such as `mask`, and the subject before it."""
+    text = text if (rest := before(LABEL_WORDS, text)) is None else rest
+    starts = [0, *(cut.end() for cut in re.finditer(f"[{SEPARATORS}]", text))]
+    for start in starts[-4:]:
+        if name := class_meant(text[start:], classes):
+            subject = text[:start].rstrip(SEPARATORS)
+            return name, subject if (rest := before(LABEL_WORDS, subject)) is None else rest
+    return None
 
 
 def _is_named_as_label(path: Path) -> bool:

@@ -5,16 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedpipeline.datasets.label_fit import displacement, follows_no_edges, is_noise
 from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.conform import Geometry
 from fedpipeline.tasks import Task
-from fedpipeline.tasks.classes import Side, mirror_partners, side_of
+from fedpipeline.tasks.classes import Side, is_lesion, mirror_partners, side_of
 from fedpipeline.tasks.sequences import DARK_TO_BRIGHT, name_for_users
 
 MOST_OUTSIDE = 0.3  # the share of a label that may lie outside what its scan shows
 LEAST_ON_ONE_SIDE = 0.9  # the share of a class that lies on its side, if it has one
 LEAST_OFF_MIDLINE = 0.05  # of the width; a thin structure on the midline can lie beside the middle of the box
 WHOLE_WIDTH_MM = 110  # a narrower scan may show one hemisphere, and then its middle is not the midline
+EXPORT_AGAIN = "Check that it was drawn on this scan, and export it again on the scan's grid, or remove it."
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,28 @@ def drawn_classes(
 
 
 def label_problem(
-    drawn: Mapping[str, DrawnClass], scan: np.ndarray, label: np.ndarray, geometry: Geometry, sequence: str, task: Task
+    drawn: Mapping[str, DrawnClass], image: np.ndarray, label: np.ndarray, geometry: Geometry, sequence: str, task: Task
 ) -> str | None:
-    """Why a conformed label cannot be that of its scan, or None."""
-    if problem := _sides_problem(drawn, geometry, task):
+    """Why a conformed label cannot be that of its conformed image (channel, X, Y, Z), or None."""
+    if problem := _sides_problem(drawn, geometry, task) or _extent_problem(drawn, task):
         return problem
+    anatomical = not any(is_lesion(key) for key, each in drawn.items() if each.ml)
+    if fault := displacement(image, label, geometry, anatomical=anatomical):
+        return f"does not fit its scan: it seems to be {fault}. {EXPORT_AGAIN}"
+    fills_scan = task.checks.whole_brain or (anatomical and np.count_nonzero(label) > np.count_nonzero(image[0]) / 2)
+    if fills_scan and follows_no_edges(image, label, geometry):
+        return f"does not fit its scan: its boundaries follow none of the scan's edges. {EXPORT_AGAIN}"
+    return _contrast_problem(drawn, image[0], label, sequence, task) if task.checks.whole_brain else None
+
+
+def noise_problem(truth: np.ndarray, geometry: Geometry) -> str | None:
+    """Says if a label is random. It is judged on its own grid, since resampling smooths it."""
+    if is_noise(geometry.crop(truth)):
+        return f"does not fit its scan: its values are scattered at random. {EXPORT_AGAIN}"
+    return None
+
+
+def _extent_problem(drawn: Mapping[str, DrawnClass], task: Task) -> str | None:
     if not task.checks.whole_brain:
         return None
     for name, each in (task.tissues or task).described.items():
@@ -71,13 +90,19 @@ def label_problem(
             return f"marks no {each.title}. Check the file and the site's `labels`."
     if sum(each.ml * each.outside for each in drawn.values()) > MOST_OUTSIDE * sum(each.ml for each in drawn.values()):
         return "marks much outside the brain. Check that they belong together."
+    return None
+
+
+def _contrast_problem(
+    drawn: Mapping[str, DrawnClass], scan: np.ndarray, label: np.ndarray, sequence: str, task: Task
+) -> str | None:
     present = [name for name in DARK_TO_BRIGHT[sequence] if name in drawn and drawn[name].centre is not None]
     found = sorted(present, key=lambda name: np.median(scan[label == drawn[name].channel]))
     if found != present:
         shown = name_for_users(sequence)
         return (
             f"does not fit a {shown}: from dark to bright it marks {', '.join(map(task.title, found))}. "
-            f"Check that the scan is a {shown}, and give swapped values under the site's `labels`."
+            f"Check that the scan is a {shown}, and give swapped values under the site's `labels` or in a `dseg.tsv`."
         )
     return None
 

@@ -1,22 +1,22 @@
-"""What the conventions of BIDS, the Decathlon and nnU-Net add to the names of files."""
+"""What the conventions of the Decathlon and nnU-Net add to the names of files."""
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from fedpipeline.datasets.file_names import LABEL, channel_words, stem
+from fedpipeline.datasets.bids import with_bids_entities
+from fedpipeline.datasets.file_names import LABEL, Named, channel_words, stem
 from fedpipeline.errors import InputError
 from fedpipeline.tasks import Task
 from fedpipeline.tasks.classes import class_meant
 from fedpipeline.tasks.sequences import T1, kind_of
 
-Named = dict[Path, tuple[str, str]]  # each file's role and subject
+__all__ = ["Description", "Named", "with_bids_entities", "with_numbered_channels"]
+
 NUMBERED = re.compile(r"(.+)_(00\d\d)")
-OF_A_SCAN = ("sub", "ses", "acq", "ce", "rec", "run")  # BIDS entities; others describe what was derived from it
 
 
 @dataclass(frozen=True)
@@ -74,40 +74,6 @@ def with_numbered_channels(files: Iterable[Path], named: Named, description: Des
     return {path: reading for path, reading in named.items() if path not in matches} | numbered
 
 
-def with_bids_entities(named: Named) -> Named:
-    """Drop what was derived from a scan that is there itself, and give each label to the one scan that it fits."""
-    entities = {path: _entities(subject) for path, (_, subject) in named.items() if subject.startswith("sub-")}
-    is_label = {path: named[path][0].startswith(LABEL) for path in entities}
-    raw = {(each["sub"], named[path][0]) for path, each in entities.items() if "derivatives" not in path.parts}
-    kept = {
-        path: reading
-        for path, reading in named.items()
-        if is_label.get(path, True) or "derivatives" not in path.parts or (entities[path]["sub"], reading[0]) not in raw
-    }
-    visits = defaultdict(list)
-    for path in sorted(kept.keys() & entities.keys()):
-        if not is_label[path]:
-            visits[entities[path]["sub"], entities[path].get("ses")].append(path)
-    scans: dict[str, list[Path]] = defaultdict(list)
-    for (person, session), paths in visits.items():
-        roles, subjects = (set(each) for each in zip(*(kept[path] for path in paths), strict=True))
-        # Sequences of one visit may differ in `acq-` and the like, and are still one case if each is there once.
-        if len(roles) == len(paths) and len(subjects) > 1:
-            kept |= {path: (kept[path][0], f"sub-{person}" + (f"_ses-{session}" if session else "")) for path in paths}
-        scans[person] += paths
-    for path in (path for path in entities if is_label[path]):
-        own, (role, subject) = entities[path], kept[path]
-        fitting = {kept[scan][1] for scan in scans[own["sub"]] if own.items() <= entities[scan].items()}
-        kept[path] = role, fitting.pop() if len(fitting) == 1 else subject
-    return kept
-
-
-def visit_of(subject: str) -> str:
-    """A BIDS name's subject and session, or any other name as it is."""
-    entities = _entities(subject) if subject.startswith("sub-") else None
-    return f"sub-{entities['sub']}_ses-{entities.get('ses', '')}" if entities else subject
-
-
 def _channel_meant(text: str, task: Task) -> str | None:
     """The channel that a `dataset.json` calls `text`. The Decathlon calls a T1 just "MRI"."""
     for name in task.channels:
@@ -119,8 +85,3 @@ def _channel_meant(text: str, task: Task) -> str | None:
 
 def _in_images(path: Path, description: Description) -> bool:
     return path.parent.name.lower() in ("imagestr", "imagests") or (bool(description.channels) and not path.parent.name)
-
-
-def _entities(subject: str) -> dict[str, str]:
-    pairs = (part.partition("-") for part in subject.split("_"))
-    return {key: value for key, _, value in pairs if key in OF_A_SCAN}

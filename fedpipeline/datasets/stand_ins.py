@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from fedpipeline.datasets.bids import visit_of
 from fedpipeline.datasets.cases import naming_parts
-from fedpipeline.datasets.file_names import LABEL, before, channel_words
-from fedpipeline.datasets.layouts import Named, visit_of
+from fedpipeline.datasets.file_names import LABEL, Named, before, channel_words
 from fedpipeline.io.volume import Source
 from fedpipeline.tasks import Task
 

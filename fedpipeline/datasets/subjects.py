@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from fedpipeline.datasets.disk_arrays import Spilled, spill
-from fedpipeline.datasets.label_checks import DrawnClass, drawn_classes, label_problem
+from fedpipeline.datasets.label_checks import DrawnClass, drawn_classes, label_problem, noise_problem
 from fedpipeline.datasets.served_scans import served_sequence
 from fedpipeline.errors import InputError, each_of
 from fedpipeline.io.labels import Label, LabelFiles
@@ -58,8 +58,10 @@ class Subject:
         self.geometry: Geometry = geometry
         self.drawn: dict[str, DrawnClass] = drawn_classes(truth, image[0], label, geometry, self.groups, files.task)
         sequence = served_sequence(files.scans[0], files.task)
-        if problem := label_problem(self.drawn, image[0], label, geometry, sequence, files.task):
-            raise InputError(f"{files.label} (the label of {files.scans[0]}) {problem}")
+        problem = noise_problem(truth, geometry)
+        if problem := problem or label_problem(self.drawn, image, label, geometry, sequence, files.task):
+            named = ", ".join(map(str, files.label.values())) if isinstance(files.label, Mapping) else files.label
+            raise InputError(f"{named} (the label of {files.scans[0]}) {problem}")
         if outer := files.task.outer_csf_as_grey(self.groups):  # the fluid around such a label is no background
             label[(label == 0) & (image[0] > 0)] = self.groups[outer]
         self._image, self._label = spill(image), spill(label)

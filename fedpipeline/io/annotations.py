@@ -1,7 +1,7 @@
 """Labels that were saved in MONAI Label: where they lie, whose they are, and what their values mean."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from fedpipeline.errors import InputError
 from fedpipeline.io.volume import Volume, without_suffix
 from fedpipeline.tasks.classes import class_meant
-from fedpipeline.tasks.labellings import BACKGROUND
+from fedpipeline.tasks.labellings import BACKGROUND, Values, agrees_with
 
 WORKSPACE = ".monailabel"  # in a site's folder; `fedpipeline label` serves copies of the scans from its `studies`
 RECORDS = "datastore_v2.json"
@@ -27,22 +27,23 @@ def identifier(path: Path) -> str:
 
 
 def named_values(
-    label: Volume, known: Iterable[str], stated: Mapping[int, str], *, ignore_others: bool
+    label: Volume, present: Collection[int], known: Iterable[str], stated: Values, *, ignore_others: bool
 ) -> dict[str, list[int]] | None:
-    """The values of each `known` class that has a segment with any voxel, or None if the segments have no names.
+    """The values of each `known` class whose segment is `present`, or None if the segments have no names.
 
-    Slicer numbers segments in any order. One of another name means what its site has `stated` of its value. Failing
-    that it must be empty, unless `ignore_others` leaves it out.
+    Slicer numbers segments in any order. One of another name means what its site has `stated` of its value, if the
+    other segments are numbered as stated. Failing that it must be empty, unless `ignore_others` leaves it out.
     """
     segments, known = label.segments or _recorded(label), [*dict.fromkeys(known), BACKGROUND]
-    meanings = {value: class_meant(name, known) for value, name in segments.items()}
-    if not segments or (label.segments and not any(meanings.values())):
+    meanings = {value: meaning for value, name in segments.items() if (meaning := class_meant(name, known))}
+    if not segments or (label.segments and not meanings):
         return None  # Slicer's own names, such as Segment_1, say nothing
+    # MONAI Label numbers a submitted label afresh, so the site's own values say nothing of it.
+    if label.segments and agrees_with(stated, meanings):
+        meanings = {value: key for key, each in stated.items() for value in each} | meanings
     values: dict[str, list[int]] = {}
-    present = set(np.unique(label.voxels[label.voxels > 0]).tolist())
     for value in (value for value in segments if value in present):
-        # MONAI Label numbers a submitted label afresh, so the site's own values say nothing of it.
-        if meaning := meanings[value] or (stated.get(value) if label.segments else None):
+        if meaning := meanings.get(value):
             values.setdefault(meaning, []).append(value)
         elif not ignore_others:
             raise InputError(

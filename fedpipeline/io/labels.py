@@ -1,118 +1,137 @@
-"""Reading a label map, and laying it on the grid of the image that it belongs to."""
+"""Reading a label in any of its forms, and what its values mean."""
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import product
+from pathlib import Path
 
 import numpy as np
-from nibabel import Nifti1Header, affines, orientations
 
 from fedpipeline.errors import InputError
 from fedpipeline.io.annotations import named_values
+from fedpipeline.io.label_grids import on_either_grid, on_grid_of
+from fedpipeline.io.label_tables import LabelTable
+from fedpipeline.io.segmentations import read_segmentation
 from fedpipeline.io.tissue_labels import in_structures, marks_all_csf, usual_values
 from fedpipeline.io.volume import Source, Volume, read_volume
 from fedpipeline.tasks import TASKS, Task, task_named
-from fedpipeline.tasks.labellings import BACKGROUND, OTHER, Labelling, channel_of, groups_of, members_of
+from fedpipeline.tasks.classes import class_meant
+from fedpipeline.tasks.labellings import BACKGROUND, OTHER, Labelling, Values, channel_of, groups_of, members_of
+
+__all__ = ["Label", "LabelFiles", "classes_of", "note_of", "on_grid_of", "read_label"]
 
 LabelFiles = Source | Mapping[str, Source]  # one map of all classes, or a mask for each
-GRID_TOLERANCE = 0.1  # voxels; headers of one case differ by rounding
+# How far a stored value may be from a whole number. Scaling to eight bits moves it by up to the second.
+ROUNDING, QUANTISATION = 0.05, 0.25
 
 
 @dataclass(frozen=True)
 class Label:
-    """A case's `maps` of output channels, one for each file, and its `groups`, as `groups_of` gives them.
+    """A case's `maps` of output channels, one for each file or layer, and its `groups`, as `groups_of` gives them.
 
-    Where maps overlap, the later one wins. `all_csf` says whether the tissue `csf` is more than the ventricles.
+    Where classes overlap, the smaller one wins, or else the later one. `all_csf` says whether the tissue `csf` is more
+    than the ventricles.
     """
 
     maps: Sequence[Volume]
     groups: tuple[int, ...]
     all_csf: bool | None = None
+    smaller_wins: bool = True
 
     @classmethod
     def read(cls, files: LabelFiles, task: Task, labelling: Labelling | None) -> "Label":
         """Read the files as the site's `labelling` says, or else by the task's usual values.
 
-        Where a label names its segments, the names count instead.
+        Where a label or its table names the values, the names count instead.
         """
-        classes, given = (
-            task.classes,
-            {key: each for key, each in (labelling or {}).items() if not isinstance(each, str)},
-        )
-        if isinstance(files, Mapping):
-            maps = [
-                renumbered(read_label(path), {channel_of(name, classes): (1, 255, *given.get(name, ()))})
-                for name, path in files.items()
-            ]
-            if task.smaller_mask_wins:
-                maps.sort(key=lambda each: -np.count_nonzero(each.voxels))
-            return cls(maps, groups_of(list(files), classes))
-        label = read_label(files)
-        values, tissues = given or usual_values(label, task), [each.name for each in task.tissue_classes]
+        stated = {key: each for key, each in (labelling or {}).items() if not isinstance(each, str)}
         ignore_others = bool(labelling and labelling.get(BACKGROUND) == OTHER)
-        stated = {value: key for key, each in given.items() for value in each}
-        if (
-            named := named_values(label, [*classes, *tissues, *values], stated, ignore_others=ignore_others)
-        ) is not None:
-            # A class that the site draws, but that has no voxel here, is absent and not unknown.
-            present = {name for key in named for name in members_of(key)}
-            values = given if task.tissues else values  # which structures are drawn is not known beforehand
-            values = {key: [] for key in values if present.isdisjoint(members_of(key))} | dict(named)
-        all_csf = marks_all_csf(label, values) if task.checks.whole_brain else None
+        values: Values
+        if isinstance(files, Mapping):
+            values = {name: [number] for number, name in enumerate(files, 1)}
+            layers = [_class_mask(path, values[name][0], stated.get(name, ())) for name, path in files.items()]
+        else:
+            layers = read_layers(files)
+            values = _values_of(layers, task, stated, ignore_others=ignore_others)
+        all_csf = marks_all_csf(layers, values) if task.checks.whole_brain else None
         values = {in_structures(key, task, all_csf=all_csf): each for key, each in values.items()}
         sources: dict[int, list[int]] = {}
         for key, each in values.items():
-            sources.setdefault(channel_of(key, classes), []).extend(each)
-        maps = [renumbered(label, sources, ignore_others=ignore_others)]
-        return cls(maps, groups_of(list(values), classes), all_csf)
+            sources.setdefault(channel_of(key, task.classes), []).extend(each)
+        maps = [renumbered(layer, sources, ignore_others=ignore_others) for layer in layers]
+        return cls(maps, groups_of(list(values), task.classes), all_csf, task.smaller_mask_wins)
 
     def laid_on(self, reference: Volume) -> np.ndarray:
         """One map on the grid of `reference`."""
-        on_grid = (_on_either_grid(each, reference) for each in self.maps)
-        return reduce(lambda earlier, later: np.where(later > 0, later, earlier), on_grid)
-
-
-def _on_either_grid(label: Volume, reference: Volume) -> np.ndarray:
-    """A tool that follows a scan's qform draws its label there, whatever the sform says. ITK also drops any shear."""
-    (header := Nifti1Header()).set_qform(reference.affine, strip_shears=True)
-    for affine in (reference.qform, header.get_qform()):
-        if affine is not None:
-            with suppress(InputError):
-                return on_grid_of(label, replace(reference, affine=affine))
-    return on_grid_of(label, reference)
+        return _merged([on_either_grid(each, reference) for each in self.maps], smaller_wins=self.smaller_wins)
 
 
 def read_label(source: Source) -> Volume:
-    """Read a map of whole numbers from 0 to 65,535. Floats within 0.01 of one count as it."""
-    volume = read_volume(source)
+    """Read a label as one map of whole numbers. Where segments overlap, the smaller one wins."""
+    layers = read_layers(source)
+    return replace(layers[0], voxels=_merged([each.voxels for each in layers], smaller_wins=True))
+
+
+def read_layers(source: Source) -> list[Volume]:
+    """Read maps of whole numbers from 0 to 65,535: one for an image, and one for each layer of a segmentation."""
+    layers = read_segmentation(source) if isinstance(source, Path) else None
+    return [_in_whole_numbers(each) for each in layers or [read_volume(source)]]
+
+
+def _in_whole_numbers(volume: Volume) -> Volume:
     voxels, path = volume.voxels, volume.path
     if voxels.dtype.kind == "f":
-        voxels = np.nan_to_num(voxels, posinf=-1, neginf=-1)
-        if np.abs(voxels - voxels.round()).max() > 0.01:
+        stored = np.nan_to_num(voxels, posinf=-1, neginf=-1)
+        voxels = stored.round()
+        error = np.abs(stored - voxels).max()
+        # Quantisation moves all voxels of a value alike, while interpolation spreads them.
+        if error > QUANTISATION or (error > ROUNDING and len(np.unique(stored)) > len(np.unique(voxels))):
             raise InputError(f"{path} holds fractions, so it is not a label map. Resample labels by nearest neighbour.")
-        voxels = voxels.round()
     if voxels.min() < 0 or voxels.max() > np.iinfo(np.uint16).max:
         raise InputError(f"{path} holds values from {voxels.min()} to {voxels.max()}, so it is not a label map.")
     return replace(volume, voxels=voxels.astype(np.uint16))
 
 
-def on_grid_of(label: Volume, reference: Volume) -> np.ndarray:
-    """The label's voxels in the axis order of `reference`, if the two are the same grid."""
-    turn = orientations.io_orientation(np.linalg.inv(reference.affine_mm) @ label.affine_mm)
-    voxels = orientations.apply_orientation(label.voxels, turn)
-    affine = label.affine_mm @ orientations.inv_ornt_aff(turn, label.voxels.shape)
-    corners = np.array(list(product(*[(0, size - 1) for size in voxels.shape])))
-    gap = np.linalg.norm(affines.apply_affine(affine - reference.affine_mm, corners), axis=1).max()
-    if voxels.shape != reference.voxels.shape:
-        cause = f"its shape is {label.voxels.shape}, not {reference.voxels.shape}"
-    elif gap > GRID_TOLERANCE * reference.spacing.min():
-        cause = f"its voxels lie up to {gap:.1f} mm away"
-    else:
-        return voxels
-    raise InputError(f"{label.path} is on another grid than {reference}: {cause}. Export both on one grid.")
+def _values_of(layers: Sequence[Volume], task: Task, stated: Values, *, ignore_others: bool) -> Values:
+    """The values of each class, or group of classes, that a label has drawn."""
+    label = layers[0]
+    # `segment` leaves a folder's earlier table as it is, so a mask that notes its own classes is not read by it.
+    table = None if label.segments or classes_of(label) else LabelTable.of(label.path)
+    present = {value for layer in layers for value in _values_in(layer)}
+    if table and (tabled := table.values(task, stated, present, ignore_others=ignore_others)) is not None:
+        return tabled
+    values = stated or usual_values(label.path, present, task)
+    known = [*task.classes, *(each.name for each in task.tissue_classes), *values]
+    if (named := named_values(label, present, known, stated, ignore_others=ignore_others)) is None:
+        return values
+    # A class that the site draws, but that has no voxel here, is absent and not unknown.
+    marked = {name for key in named for name in members_of(key)}
+    values = stated if task.tissues else values  # which structures are drawn is not known beforehand
+    return {key: [] for key in values if marked.isdisjoint(members_of(key))} | named
+
+
+def _values_in(label: Volume) -> list[int]:
+    """All but 0."""
+    flat = label.voxels.ravel("K")
+    return list(np.flatnonzero(np.bincount(flat[flat > 0])).tolist())
+
+
+def _class_mask(source: Source, number: int, stated: Sequence[int]) -> Volume:
+    """One class's file, with `number` where it is marked. It may use any one value, or those that its site states."""
+    present = _values_in(mask := read_label(source))
+    return renumbered(mask, {number: present if len(present) == 1 else (1, 255, *stated)})
+
+
+def _merged(maps: Sequence[np.ndarray], *, smaller_wins: bool) -> np.ndarray:
+    """One map of several. Where they overlap, the value with fewer voxels wins, or else the higher one."""
+    if len(maps) == 1:
+        return maps[0]
+    rank = np.arange(max(int(each.max()) for each in maps) + 1, dtype=np.uint16)
+    if smaller_wins:
+        sizes = np.sum([np.bincount(each[each > 0], minlength=len(rank)) for each in maps], axis=0)
+        rank[1 + np.argsort(-sizes[1:], kind="stable")] = np.arange(1, len(rank))
+    return reduce(lambda first, second: np.where(rank[second] > rank[first], second, first), maps)
 
 
 def note_of(task: Task) -> str:
@@ -122,8 +141,14 @@ def note_of(task: Task) -> str:
 
 def classes_of(mask: Volume) -> Task | None:
     """The task that made a mask, as far as its header says."""
-    match = re.fullmatch(r"(\w+) classes: ([\w,]+)", mask.note)
-    return task_named(match[1], classes=match[2].split(",")) if match and match[1] in TASKS else None
+    if match := re.fullmatch(r"(\w+) classes: ([\w,]+)", mask.note):
+        return task_named(match[1], classes=match[2].split(",")) if match[1] in TASKS else None
+    # A DICOM SEG names its task in its description, and its classes by their titles.
+    if (match := re.match(r"(\w+) segmentation", mask.note)) and mask.segments and (task := TASKS.get(match[1])):
+        known = [*task.classes, *(each.name for each in task.tissue_classes)]
+        names = [class_meant(title, known) or title.replace(" ", "_") for title in mask.segments.values()]
+        return task_named(task.name, classes=names)
+    return None
 
 
 def renumbered(label: Volume, sources: Mapping[int, Sequence[int]], *, ignore_others: bool = False) -> Volume:

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from fedpipeline.errors import UsageError
 from fedpipeline.runs.settings import Settings
+from fedpipeline.runs.spellings import as_meant, with_class_names
 from fedpipeline.tasks import DEFAULT_TASK, TASKS, Task, task_names
 from fedpipeline.tasks.classes import side_of
 from fedpipeline.tasks.task import FINE_TUNING_RATE, RULE
@@ -18,13 +19,18 @@ MOST_MISTAKES = 50  # that one message lists
 
 def checked(content: Mapping[str, Any], source: object) -> Settings:
     """The settings that `content` gives. Its mistakes are raised as those of `source`."""
-    given = {key: value for key, value in content.items() if value is not None}
+    given = {key: value for key, value in as_meant(content).items() if value is not None}
     if (task := TASKS.get(str(given.get("task", DEFAULT_TASK.name)))) is None:
         raise UsageError(f"{source}: `task` is {reprlib.repr(given['task'])}, but must be {task_names()}.")
+    for key in ("rounds", "adapt_rounds", "steps", "deadline"):
+        if re.fullmatch(r"[1-9]\d*\.\d\d0", text := str(given.get(key))):
+            raise UsageError(f"{source}: `{key}` is {text}. Write {text.replace('.', '')}, or {float(text):g}.")
     preset = task.presets.get(str(given.get("preset"))) or task.presets["compact"]
     is_secure = str(given.get("secure_aggregation")).lower() in ("true", "yes", "on", "1")
     if is_secure and "strategy" not in given and preset["strategy"] == "matched":
         given = {"strategy": "fedavg", "weighted": False} | given  # the same mean, without the matching
+    if given.get("quorum") == "all":  # with a deadline, leaving it out would mean a majority
+        given["quorum"] = max(len(given["sites"]), 1) if isinstance(given.get("sites"), dict) else None
     if "start_from" in given:
         rounds = task.fine_tuning_rounds
         given = {"rounds": rounds, "validate_every": rounds // 2, "rate": FINE_TUNING_RATE} | given
@@ -36,7 +42,7 @@ def checked(content: Mapping[str, Any], source: object) -> Settings:
     if given["strategy"] == "trimmed_mean":
         given.setdefault("trim", 0.2)
     try:
-        return Settings.model_validate(_with_channels_and_classes(given, task))
+        return Settings.model_validate(_with_named_labels(_with_channels_and_classes(given, task), task))
     except ValidationError as error:
         raise UsageError(
             "\n".join(f"{source}: {_in_words(problem)}" for problem in error.errors()[:MOST_MISTAKES])
@@ -63,6 +69,21 @@ def _with_channels_and_classes(given: dict[str, Any], task: Task) -> dict[str, A
         named = (f"{name} {rule[2]} {rule[3]}" for name in channels if str(name).lower() == rule[1])
         given.setdefault("rule", next(named, None))
     return given
+
+
+def _with_named_labels(given: dict[str, Any], task: Task) -> dict[str, Any]:
+    """The sites' `labels` with the classes' own names."""
+    classes, sites = given.get("classes"), given.get("sites")
+    if not isinstance(sites, dict):
+        return given
+    known = [each.name for each in (*task.tissue_classes, *task.fixed_classes)]
+    known = known or [str(name) for name in (classes if isinstance(classes, list) else [classes])]
+    named = {
+        name: site | {"labels": with_class_names(site["labels"], known)}
+        for name, site in sites.items()
+        if isinstance(site, dict) and "labels" in site
+    }
+    return given | {"sites": sites | named}
 
 
 def _with_classes_as_labels(given: dict[str, Any], names: list[str], task: Task) -> dict[str, Any]:

@@ -1,19 +1,25 @@
 """Reading a federation file as it was typed."""
 
+import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import yaml
 
 from fedpipeline.errors import UsageError
 from fedpipeline.migration import migrated_settings
 from fedpipeline.runs.settings import FORMAT, Role, Settings
+from fedpipeline.runs.spellings import as_meant
 from fedpipeline.tasks import SHIPPED_TASK, TISSUE
 
 MAX_BYTES = 2**20
 ADAPTED = "adapted"  # the folder of a run that holds a model for each site
 MAX_DEPTH = 12
 MAX_VALUES = 50_000  # with each alias counted in full
+ESCAPE = re.compile(r'[\\"/ \r\n\0]|x[0-9A-Fa-f]{2}|u[0-9A-Fa-f]{4}|U[0-9A-Fa-f]{8}')  # what may follow a backslash
 
 
 class _AsTyped(yaml.SafeLoader):
@@ -28,6 +34,12 @@ class _AsTyped(yaml.SafeLoader):
         super().__init__(text)
         self.depth = self.values = 0
         self.sizes: dict[yaml.Node | None, int] = {}
+
+    @property
+    def ESCAPE_REPLACEMENTS(self) -> Mapping[str, str]:  # type: ignore[override]
+        r"""In double quotes, a backslash that starts no character's code stays, so that "scans\north" is a path."""
+        following = self.prefix(9)
+        return yaml.SafeLoader.ESCAPE_REPLACEMENTS if ESCAPE.match(following) else {following[0]: f"\\{following[0]}"}
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         mark, alias, before = self.peek_event().start_mark, self.check_event(yaml.AliasEvent), self.values
@@ -48,6 +60,8 @@ class _AsTyped(yaml.SafeLoader):
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
+            if key.tag.endswith(":null"):  # a site may be called `null`
+                key.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
 
 
@@ -62,7 +76,8 @@ def read_file(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path}: {error.strerror}. Give the path of a federation file.") from error
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path}, line {line}: {error.problem}. Correct the YAML there.") from error
+        fix = "Indent with spaces, not with tabs." if "'\\t'" in str(error.problem) else "Correct the YAML there."
+        raise UsageError(f"{path}, line {line}: {error.problem}. {fix}") from error
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (ValueError, KeyError, AttributeError, RecursionError) as error:
@@ -73,7 +88,7 @@ def read_file(path: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} has format {content['format']}, but this release reads {FORMAT}. Upgrade fedpipeline."
         )
-    content = _with_paths(migrated_settings(content), path.parent, "start_from")
+    content = _with_paths(migrated_settings(as_meant(content)), path.parent, "start_from")
     if isinstance(content.get("sites"), dict):
         content["sites"] = {name: _located(site, path.parent) for name, site in content["sites"].items()}
     return content
@@ -87,10 +102,15 @@ def _located(site: Any, folder: Path) -> Any:
 def _with_paths(section: dict[str, Any], folder: Path, *keys: str) -> dict[str, Any]:
     texts = {key: section[key] for key in keys if isinstance(section.get(key), str)}
     return section | {
-        key: (folder / Path(text.replace("\\", "/")).expanduser()).resolve()
-        for key, text in texts.items()
-        if (key, text) != ("start_from", "shipped")
+        key: _path_meant(text, folder) for key, text in texts.items() if (key, text) != ("start_from", "shipped")
     }
+
+
+def _path_meant(text: str, folder: Path) -> Path:
+    """macOS may store an accent apart from its letter, and a keyboard types the two as one."""
+    spellings = (text, normalize("NFC", text), normalize("NFD", text))
+    paths = [(folder / Path(each.replace("\\", "/")).expanduser()).resolve() for each in spellings]
+    return next(filter(os.path.exists, paths), paths[0])
 
 
 def with_inherited(content: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import colorsys
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from typing import Literal
 
@@ -37,11 +38,20 @@ CONCEPTS = {
     "gm|gr[ae]ymatter": "GrayMatter",
     "wm|(cerebral|cerebellar)?whitematter": "WhiteMatter",
 }
-# Other words for a class, in segment names and in `dataset.json`.
+# Other words for a class without its side, in the names of segments and files, in `dseg.tsv` and in `dataset.json`.
 SYNONYMS = {
     "csf": r"(ventricular)?(csf|cerebrospinalfluid)|ventricles?",
-    "gm": r"gm|gr[ae]y(matter)?",
+    "gm": r"gm|(cortical|subcortical|deep)?gr[ae]ymatter|gr[ae]y",
     "wm": r"wm|white(matter)?",
+    "background": "bg|unknown|unlabell?ed|clearlabel",
+    # FreeSurfer's names
+    "inferiorlateralventricle": "inflatvent",
+    "thirdventricle": "3rdventricle",
+    "fourthventricle": "4thventricle",
+    "cerebellarwhitematter": "cerebellumwhitematter",
+    "cerebellarcortex": "cerebellumcortex",
+    "thalamus": "thalamusproper",
+    "accumbens": "accumbensarea",
 }
 ABBREVIATIONS = ("csf", "dc")
 FIRST_COLOURS = ((86, 180, 233), (230, 159, 0), (0, 158, 115), (204, 121, 167), (240, 228, 66))  # colour-blind safe
@@ -123,8 +133,18 @@ def class_meant(text: str, names: Iterable[str]) -> str | None:
     names, plain = list(names), _letters(text)
     same = (name for name in names if name.lower() == text.lower().replace(" ", "_"))
     alike = (name for name in names if _letters(name) == plain)
-    synonyms = (name for name in names if name in SYNONYMS and re.fullmatch(SYNONYMS[name], plain))
-    return next(chain(same, alike, synonyms), None)
+    # The side may come first or last. A remark in brackets, as in "White matter (WM)", counts if it is the side.
+    bare = re.sub(r"\((?!(l|r|lh|rh|left|right)\))[^)]*\)", "", text, flags=re.IGNORECASE)
+    side, rest = _side_and_rest(re.sub(r"\W+", "_", bare))
+    words = {rest, *(name for name, others in SYNONYMS.items() if re.fullmatch(others, rest))}
+    parts = ((name, *_side_and_rest(name)) for name in names)
+    worded = (name for name, at, own in parts if at == side and own in words)
+    return next(chain(same, alike, worded), None)
+
+
+@lru_cache(maxsize=4096)
+def _side_and_rest(name: str) -> tuple[Side | None, str]:
+    return side_of(name), "".join(_without_side(name))
 
 
 def _letters(text: str) -> str:

@@ -7,11 +7,20 @@ BACKGROUND = "background"
 OTHER: Final = "other"  # as the background's value: every value that is not listed
 # Each key is a class, a group of classes such as "left_hippocampus + right_hippocampus", or the background.
 Labelling = Mapping[str, Sequence[int] | Literal["other"]]
+Values = Mapping[str, Sequence[int]]  # the same, without "other"
 
 
 def members_of(key: str) -> list[str]:
     """The classes that a key of a labelling names."""
     return [name.strip() for name in key.split("+")]
+
+
+def agrees_with(stated: Values, meanings: Mapping[int, str]) -> bool:
+    """Whether a site's `stated` values number the classes as a label's own names do, which give these `meanings`."""
+    values = {name: each for key, each in stated.items() for name in members_of(key) if name != BACKGROUND}
+    named = set(meanings.values()) - {BACKGROUND}
+    alike = {name for value, name in meanings.items() if value in values.get(name, ())}
+    return alike == named & values.keys()
 
 
 def channel_of(key: str, classes: Sequence[str]) -> int:
