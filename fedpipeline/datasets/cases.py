@@ -6,13 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fedpipeline.datasets.file_names import LABEL, SORTING_FOLDERS, names_another_sequence, stand_in_named, subject_in
+from fedpipeline.datasets.file_names import (
+    LABEL,
+    SORTING_FOLDERS,
+    masked_classes,
+    names_another_sequence,
+    stand_in_named,
+    subject_in,
+)
 from fedpipeline.datasets.series_choice import UNFIT, stand_in_described
 from fedpipeline.errors import InputError, each_of
 from fedpipeline.io.dicom_series import Series
 from fedpipeline.io.volume import Source, path_of
 from fedpipeline.tasks import Task
-from fedpipeline.tasks.labellings import Labelling, members_of
+from fedpipeline.tasks.labellings import Labelling
 from fedpipeline.tasks.sequences import T1
 
 
@@ -51,8 +58,8 @@ class Case:
     def label(self, task: Task, labelling: Labelling | None = None) -> Source | dict[str, Source]:
         """A mask for each class that its site's `labelling` draws, if the case has such, or else its one label map."""
         if any(role.startswith(f"{LABEL}:") for role in self.files):
-            drawn = {name for key in labelling or task.classes for name in members_of(key)}
-            return {name: self._one(f"{LABEL}:{name}", f"*_{name}.nii.gz") for name in task.classes if name in drawn}
+            drawn = masked_classes(self.files, task, labelling)
+            return {name: self._one(f"{LABEL}:{name}", f"*_{name}.nii.gz") for name in drawn}
         return self._one(LABEL, "*_seg.nii.gz")
 
     def _one(self, role: str, pattern: str) -> Source:

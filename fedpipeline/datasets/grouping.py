@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fedpipeline.datasets.cases import Case, folder_name, naming_parts, with_distinct_names
+from fedpipeline.datasets.dicom_labels import with_segmentations
 from fedpipeline.datasets.file_names import LABEL, SORTING_FOLDERS, Naming
 from fedpipeline.datasets.layouts import Description, Named, with_bids_entities, with_numbered_channels
 from fedpipeline.datasets.listing import Listing
@@ -71,7 +72,8 @@ def find_cases(
         subject = min(subjects - {""}, key=len, default="") if "" not in subjects or not place else ""
         name = next(filter(None, map(names.get, group)), None) or subject or folder_name(folder.joinpath(*place))
         cases.append(Case(name, with_best_sequence(roles, task), description.values(task)))
-    return sorted(_with_submitted(with_distinct_names(cases), submitted, task), key=lambda case: case.name)
+    cases = with_segmentations(with_distinct_names(cases), listing.segmentations, folder)
+    return sorted(_with_submitted(cases, submitted, task), key=lambda case: case.name)
 
 
 def _conversions(study: Study, folder: Path, scans: Mapping[Path, str]) -> list[Path]:
