@@ -1,5 +1,7 @@
 """`evaluate`: score masks against the truth."""
 
+import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,7 +18,7 @@ from fedpipeline.datasets.grouping import find_cases
 from fedpipeline.datasets.listing import Listing
 from fedpipeline.errors import InputError, UsageError
 from fedpipeline.io.label_grids import grid_around
-from fedpipeline.io.labels import Label, LabelFiles, classes_of, read_label
+from fedpipeline.io.labels import Label, LabelFiles, classes_of, names_in, read_label
 from fedpipeline.io.segmentations import Layer
 from fedpipeline.io.volume import Source, Volume, files_of, path_of, read_volume
 from fedpipeline.reporting.metrics import all_scores, mean_scores
@@ -24,6 +26,7 @@ from fedpipeline.runs.federation_spec import FederationSpec
 from fedpipeline.storage import AnyPath
 from fedpipeline.tasks import CUSTOM, TISSUE, Task
 from fedpipeline.tasks.builtin import ALL_CSF
+from fedpipeline.tasks.classes import MAX_CLASSES, class_meant
 from fedpipeline.tasks.labellings import merged_groups
 from fedpipeline.tasks.sequences import SEQUENCES
 
@@ -96,14 +99,21 @@ def _with_bids_names(true: Mapping[str, Case], predicted: Collection[str]) -> di
 
     def fit(first: str, second: str) -> bool:
         one, other = acquisition_of(first).items(), acquisition_of(second).items()
-        return bool(one and other) and (one <= other or other <= one)
+        return one <= other or other <= one
 
-    labels = {}
+    def by_person(names: Iterable[str]) -> dict[str | None, list[str]]:
+        people = defaultdict(list)
+        for name in filter(acquisition_of, names):
+            people[acquisition_of(name).get("sub")].append(name)
+        return people
+
+    labels, drawn, masks = {}, by_person(true), by_person(predicted)
     for mask in (mask for mask in predicted if mask not in true):
-        fitting = [name for name in true if fit(name, mask)]
+        person = acquisition_of(mask).get("sub")
+        fitting = [name for name in drawn[person] if fit(name, mask)]
         same = [name for name in fitting if acquisition_of(name) == acquisition_of(mask)]
         # A label that does not say which run or session it is for can only be that of a person's one mask.
-        rivals = {str(acquisition_of(each)) for each in predicted for name in fitting if fit(name, each)}
+        rivals = {str(acquisition_of(each)) for each in masks[person] for name in fitting if fit(name, each)}
         if len(same) == 1 or len(fitting) == len(rivals) == 1:
             labels[mask] = (same or fitting)[0]
     kept = {name: case for name, case in true.items() if name in predicted or name not in labels.values()}
@@ -139,22 +149,45 @@ def _masks(given: Masks, task: Task) -> dict[str, Case]:
 
 
 def _task_of(predicted: Mapping[str, Case], truth: Masks) -> Task:
-    """What the masks' headers say. Other tools' masks are tissue if a 3 occurs, and else just numbered."""
-    highest = 1
-    for case in [*predicted.values(), *_masks(truth, TISSUE).values()]:
-        if LABEL not in case.files:  # it has a mask for each tissue
+    """What the masks' headers, segments or tables say. Otherwise they are tissue if a 3 occurs, or just numbered."""
+    true, highest = _masks(truth, TISSUE), 1
+    if any(LABEL not in case.files for case in predicted.values()):  # it has a mask for each tissue
+        return TISSUE
+    if task := _noted_task(predicted.values()) or _named_task(predicted.values(), true.values()):
+        return task
+    for case in [*predicted.values(), *true.values()]:
+        if LABEL not in case.files:
             return TISSUE
-        try:
-            mask = read_label(case.files[LABEL][0])
-        except InputError:
-            continue  # scoring names it
+        if (mask := _first_label([case])) is None:
+            continue
         if noted := classes_of(mask):
             return noted
-        if (value := int(np.max(mask.voxels))) != 255 and (highest := max(highest, value)) >= max(
-            TISSUE.values.values()
-        ):
+        if (value := int(np.max(mask.voxels))) != 255:
+            highest = max(highest, value)
+        if highest >= max(TISSUE.values.values()):
             return TISSUE
     return replace(CUSTOM, classes=[f"label_{value + 1}" for value in range(highest)])
+
+
+def _named_task(predicted: Iterable[Case], true: Iterable[Case]) -> Task | None:
+    """The classes that other tools' masks, or else the labels, name in their segments or tables."""
+    labels = [label for cases in (predicted, true) if (label := _first_label(cases))]
+    try:
+        named = [names for label in labels if (names := names_in(label))]
+    except InputError:  # scoring names it
+        return None
+    if not named or any(map(classes_of, labels)):
+        return None
+    # Where one side has no names, its values are counted from 1.
+    if len(named) < len(labels) and list(named[0]) != list(range(1, len(named[0]) + 1)):
+        return None
+    if any(class_meant(name, ["gm", "wm"]) for name in named[0].values()):
+        return TISSUE
+    classes = [re.sub(r"\W+", "_", name).strip("_").lower() for name in named[0].values()]
+    say_nothing = any(re.fullmatch(r"(segment|label)?_?\d*", name) for name in classes)
+    if say_nothing or not len(classes) == len(set(classes)) <= MAX_CLASSES:
+        return None
+    return replace(CUSTOM, classes=classes)
 
 
 def _labels_of_federation(
@@ -185,9 +218,15 @@ def _has_among_its_classes(noted: Task, task: Task) -> bool:
 
 def _noted_task(cases: Iterable[Case]) -> Task | None:
     """What the first mask that can be read says of its classes."""
+    mask = _first_label(cases)
+    return classes_of(mask) if mask else None
+
+
+def _first_label(cases: Iterable[Case]) -> Volume | None:
+    """The first that can be read. Scoring names the others."""
     for case in cases:
-        with suppress(InputError):  # scoring names it
-            return classes_of(read_label(_sources(case)[0]))
+        with suppress(InputError):
+            return read_label(_sources(case)[0])
     return None
 
 
@@ -244,7 +283,7 @@ def _require_same_numbering(
         )
         raise InputError(
             f"{path_of(_sources(true)[0])} numbers the tissues otherwise than its mask: {', '.join(pairs)}. Name the "
-            "values in a `dseg.tsv`, or give as the truth a federation file with the site's `labels`."
+            "values in a `dseg.tsv` beside it, or give as the truth a federation file with the site's `labels`."
         )
 
 

@@ -25,14 +25,18 @@ def save_slicers(path, layers, segments, affine=AFFINE, *, cropped=False):
     return path
 
 
-def save_dicom_seg(path, slices, masks, kind="BINARY"):
-    """`masks` gives each segment's name and voxels. Frames that mark nothing are left out."""
+def save_dicom_seg(path, slices, masks, kind="BINARY", *, coded=False):
+    """`masks` gives the segments by name. If `coded`, only their types bear it. Empty frames are left out."""
     sources = [pydicom.dcmread(each) for each in slices]
     for source in sources:
         source.update(dict.fromkeys(["PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID", "StudyDate"], ""))
         source.StudyTime = ""
     tissue = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")
-    segments = [highdicom.seg.SegmentDescription(n, name, tissue, tissue, "MANUAL") for n, name in enumerate(masks, 1)]
+    segments = []
+    for number, name in enumerate(masks, 1):
+        code = highdicom.sr.CodedConcept(str(number), "99TEST", name)
+        label, kind_of_segment = (f"Segment {number}", code) if coded else (name, tissue)
+        segments.append(highdicom.seg.SegmentDescription(number, label, tissue, kind_of_segment, "MANUAL"))
     frames = np.stack([each.T for each in masks.values()], -1).astype(np.float32 if kind == "FRACTIONAL" else np.uint8)
     identity = (highdicom.UID(), 99, highdicom.UID(), 1, "maker", "model", "1", "1")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -67,13 +67,15 @@ def find_cohort(
     cases = {case.name: case for case in found if case.scanned(task) and case.labelled}
     unlabelled = [record_of(case, task) for case in found if case.scanned(task) and not case.labelled]
     if unpaired := list(_unpaired(found, task)):
-        return Cohort([], [], unlabelled=unlabelled, problem="\n".join(unpaired))
+        return Cohort([], [], unlabelled=unlabelled, problem="\n".join(unpaired), unused=unused)
     if not cases:
         files = ", ".join(pattern or f"01_{name}.nii.gz" for name, pattern in task.channels.items())
         problem = (
             f"{folder} holds {len(unlabelled)} scans, none with a label. "
             f"To train, a subject needs files like {files} and {task.label or '01_seg.nii.gz'}."
         )
+        if lone := [any_file(case) for case in found if case.labelled]:
+            problem += f" No scan has the name of a label, such as {lone[0]}."
         return Cohort([], [], unlabelled=unlabelled, problem=problem, unused=unused)
     train, validate = _split(folder, list(cases), train, validate)
     return Cohort(

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,22 +10,39 @@ from fedpipeline.datasets.cases import Case, any_file, case_name
 from fedpipeline.datasets.file_names import LABEL, subject_in
 from fedpipeline.io.dicom_series import Series
 from fedpipeline.io.segmentations import SegHeader, seg_header
+from fedpipeline.io.tissue_labels import drawable_classes
+from fedpipeline.tasks import Task
+from fedpipeline.tasks.classes import class_meant
 
 
-def with_segmentations(cases: Sequence[Case], files: Sequence[Path], folder: Path) -> list[Case]:
-    """The cases, labelled by those of the `files` that are a DICOM SEG. One that has no scan is a case of its own.
+def with_segmentations(cases: Sequence[Case], files: Sequence[Path], folder: Path, task: Task) -> list[Case]:
+    """The cases, labelled by the DICOM SEG `files`. One that has no scan is a case of its own.
 
     A label in an image file comes first, and another tool's SEG comes before one that `segment` wrote.
     """
-    by_name, found = {case.name: case for case in cases}, defaultdict(list)
+    by_name = {case.name: case for case in cases}
+    found: dict[str, dict[Path, SegHeader]] = defaultdict(dict)
     for path in files:
-        if header := seg_header(path):
-            found[_owner(path, header, cases, folder)].append((header.is_ours, path))
+        # Reading it as a label will name a file whose header is broken.
+        header = seg_header(path) or SegHeader(frozenset(), {}, is_ours=False)
+        found[_owner(path, header, cases, folder)][path] = header
     for name, segs in found.items():
         if not (case := by_name.get(name, Case(name, {}))).labelled:
-            labels = [path for is_ours, path in segs if not is_ours] or [path for _, path in segs]
-            by_name[name] = replace(case, files={**case.files, LABEL: labels})
+            others = {path: header for path, header in segs.items() if not header.is_ours}
+            by_name[name] = replace(case, files={**case.files, **_by_role(others or segs, task)})
     return list(by_name.values())
+
+
+def _by_role(segs: Mapping[Path, SegHeader], task: Task) -> dict[str, list[Path]]:
+    """Several files that hold one class each are its masks. Any other file is a label of all classes."""
+    masks = defaultdict(list)
+    for path, header in segs.items():
+        [texts, *others] = list(header.names.values()) or [[]]
+        name = next(filter(None, (class_meant(text, drawable_classes(task)) for text in texts)), None)
+        if others or not name or len(segs) == 1:
+            return {LABEL: list(segs)}
+        masks[f"{LABEL}:{name}"].append(path)
+    return masks
 
 
 def _owner(path: Path, header: SegHeader, cases: Sequence[Case], folder: Path) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from fedpipeline.errors import InputError
+from fedpipeline.io.tissue_labels import drawable_classes
 from fedpipeline.io.volume import without_suffix
 from fedpipeline.tasks import Task
 from fedpipeline.tasks.classes import class_meant
@@ -20,6 +21,7 @@ SORTING_FOLDERS = LABEL_FOLDERS | {"images", "imagestr", "imagests", "scans", "a
 STRIPPED_WORDS = "brain|stripped|ss"
 T1_WORDS = f"{T1.spellings}|image|img|scan|mri|brain|stripped"  # a file that names no sequence is taken for a T1
 NO_SCAN_WORDS = "brain_?mask|probseg|defacemask"
+USUAL_MASKS = "b|brain|head|csf|[cs]?gm|wm"  # values of `label-` that most pipelines write
 STRUCTURES_MARK = "desc-structures"  # in the name of a mask of structures
 BIDS_CONTRAST = re.compile(r"_ce-(?!no|pre|native)[^_]+(.*)_T1w$")  # a T1 after contrast agent
 # BIDS's suffixes for images that no task reads under the name of a T1.
@@ -126,7 +128,8 @@ class Naming:
         self.second_masks = {
             structures_beside(path) for path in files if _is_named_as_label(path) and STRUCTURES_MARK not in path.name
         }
-        self.known = [*dict.fromkeys([*task.usual_labels, *(each.name for each in task.tissue_classes)])]
+        self.known = drawable_classes(task)
+        self.label_entities = {entities_in(stem(path)).get("label", "") for path in files if _is_named_as_label(path)}
         self.fixed_masks = self._masks_of_fixed_classes(files) if task.fixed_classes else {}
         own = [] if task.fixed_classes else sorted(task.classes, key=len, reverse=True)
         self.mask_words = {name: spellings_of(name) for name in own}
@@ -177,8 +180,10 @@ class Naming:
             # A label map names no class, so with one class both kinds of file compete for the same role.
             return (f"{LABEL}:{name}" if len(self.known) > 1 or self.has_masks else LABEL), subject
         # It may be the only class under another name, or a map of several. Otherwise it marks what this task does not.
-        is_map = stem(path).endswith("seg")
-        return self._as_label(path) if len(self.known) == 1 or is_map else None
+        is_only_class = len(self.known) == 1 and self.label_entities - {""} <= {entities["label"]}
+        if is_only_class and re.fullmatch(USUAL_MASKS, entities["label"], re.IGNORECASE):
+            return None
+        return self._as_label(path) if is_only_class or stem(path).endswith("seg") else None
 
     def _masks_of_fixed_classes(self, files: Sequence[Path]) -> dict[Path, tuple[str, str] | None]:
         """The files that are named after tissues or structures, as `01_GM.nii.gz` is, with their readings.

@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from fedpipeline.datasets.bids import with_bids_entities
 from fedpipeline.datasets.cases import Case, folder_name, naming_parts, with_distinct_names
 from fedpipeline.datasets.dicom_labels import with_segmentations
 from fedpipeline.datasets.diffusion_files import with_diffusion_maps
-from fedpipeline.datasets.file_names import LABEL, SORTING_FOLDERS, Naming
-from fedpipeline.datasets.layouts import Description, Named, with_bids_entities, with_numbered_channels
+from fedpipeline.datasets.file_names import LABEL, SORTING_FOLDERS, Named, Naming
+from fedpipeline.datasets.layouts import Description, with_numbered_channels
 from fedpipeline.datasets.listing import Listing
 from fedpipeline.datasets.scan_index import ScanIndex
 from fedpipeline.datasets.stand_ins import is_stand_in, needed, with_best_sequence, without_sequence
@@ -73,7 +74,7 @@ def find_cases(
         subject = min(subjects - {""}, key=len, default="") if "" not in subjects or not place else ""
         name = next(filter(None, map(names.get, group)), None) or subject or folder_name(folder.joinpath(*place))
         cases.append(Case(name, with_diffusion_maps(with_best_sequence(roles, task), task), description.values(task)))
-    cases = with_segmentations(with_distinct_names(cases), listing.segmentations, folder)
+    cases = with_segmentations(with_distinct_names(cases), listing.segmentations, folder, task)
     return sorted(_with_submitted(cases, submitted, task), key=lambda case: case.name)
 
 

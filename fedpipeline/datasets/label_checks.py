@@ -102,7 +102,7 @@ def _contrast_problem(
         shown = name_for_users(sequence)
         return (
             f"does not fit a {shown}: from dark to bright it marks {', '.join(map(task.title, found))}. "
-            f"Check that the scan is a {shown}, and give swapped values under the site's `labels` or in a `dseg.tsv`."
+            f"Check that the scan is a {shown}, and give swapped values in a `dseg.tsv` or under the site's `labels`."
         )
     return None
 

@@ -7,14 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from fedpipeline.datasets.bids import with_bids_entities
 from fedpipeline.datasets.file_names import LABEL, Named, channel_words, stem
 from fedpipeline.errors import InputError
 from fedpipeline.tasks import Task
 from fedpipeline.tasks.classes import class_meant
 from fedpipeline.tasks.sequences import T1, kind_of
-
-__all__ = ["Description", "Named", "with_bids_entities", "with_numbered_channels"]
 
 NUMBERED = re.compile(r"(.+)_(00\d\d)")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from fedpipeline.errors import InputError
+from fedpipeline.io.tissue_labels import drawable_classes
 from fedpipeline.io.volume import without_suffix
 from fedpipeline.tasks import Task
 from fedpipeline.tasks.classes import class_meant
@@ -17,7 +18,9 @@ from fedpipeline.tasks.structures import OUTER_CSF
 
 MAX_BYTES = 2**22
 # A table may lie above these folders, and above one that has the subject's name.
-INNER_FOLDERS = re.compile(r"(sub|ses)-.+|anat|dwi|perf|func|labels|masks|derivatives", re.IGNORECASE)
+INNER_FOLDERS = re.compile(r"(sub|ses)-.+|anat|dwi|perf|func|labels(tr|ts)?|masks|derivatives", re.IGNORECASE)
+MASK_SUFFIXES = ("mask", "msk", "roi", "lesion")  # such a file marks one thing, and no table speaks of it
+BARE_NAMES = ("dseg", "seg", "segmentation", "label", "labels")  # of a label in its subject's folder
 DELIMITERS = ("\t", ";", ",", " ")
 WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,5})(?:[.,]00?)?")  # as a spreadsheet may format it; 1.000 may be a thousand
 STANDARD_TISSUES = {"1": "gm", "2": "wm", "3": "csf"}  # BIDS's own numbers, which the column `mapping` holds
@@ -35,14 +38,15 @@ class LabelTable:
         """The table beside the label or, as BIDS inherits it, the nearest one above whose entities the label has."""
         label = Path(os.path.abspath(label))
         *entities, suffix = (stem := without_suffix(label.name).lower()).split("_")
-        if suffix != "dseg":
+        if suffix in MASK_SUFFIXES or not label.is_file():
             return None
         for folder in label.parents:
             tables = {path: path.stem.lower().split("_") for path in folder.glob("*dseg.tsv", case_sensitive=False)}
-            fitting = [path for path, parts in tables.items() if set(parts) <= {*entities, suffix}]
+            fitting = [path for path, parts in tables.items() if set(parts) <= {*entities, "dseg"}]
             if fitting:
                 return cls.read(max(sorted(fitting), key=lambda path: len(tables[path])))
-            is_inner = INNER_FOLDERS.fullmatch(folder.name) or stem.startswith(f"{folder.name.lower()}_")
+            is_subjects = stem.startswith(f"{folder.name.lower()}_") or (folder == label.parent and stem in BARE_NAMES)
+            is_inner = is_subjects or INNER_FOLDERS.fullmatch(folder.name)
             if (folder / "dataset_description.json").exists() or not (is_inner or folder.parent.name == "derivatives"):
                 break
         return None
@@ -64,8 +68,8 @@ class LabelTable:
     def values(self, task: Task, stated: Values, present: Collection[int], *, ignore_others: bool) -> Values | None:
         """The values of each class that the table names, or None if it leaves them to be counted from 1.
 
-        What the site has `stated` comes first, unless the table numbers the same classes otherwise. A value that is
-        `present` in the label must mean something, unless `ignore_others` leaves it out.
+        What the site has `stated` comes first, unless it only counts the classes from 1. A value that is `present` in
+        the label must mean something, unless `ignore_others` leaves it out.
         """
         meanings = self._meanings(task)
         if stated and agrees_with(stated, meanings):
@@ -73,6 +77,8 @@ class LabelTable:
             if ignore_others or listed.issuperset(present):
                 return stated
             meanings |= {value: key for key, each in stated.items() for value in each}
+        elif not _counts_from_one(stated, task):
+            return stated
         if not meanings and not task.fixed_classes:
             return None  # the user has named the values 1, 2 and so on in other words
         for value in () if ignore_others and meanings else sorted(set(present) - meanings.keys()):
@@ -90,13 +96,20 @@ class LabelTable:
         return values
 
     def _meanings(self, task: Task) -> dict[int, str]:
-        known = [*task.classes, *task.usual_labels, *(each.name for each in task.tissue_classes), BACKGROUND]
+        known = [*drawable_classes(task), BACKGROUND]
         meant = {value: [class_meant(text, known) for text in texts if text] for value, texts in self.names.items()}
         meanings = {value: name for value, names in meant.items() if (name := next(filter(None, names), None))}
         if task.tissues and not {"gm", "wm"} & set(meanings.values()) and set(task.classes) & set(meanings.values()):
             # Among structures, as in FreeSurfer's table, "CSF" is the fluid outside the ventricles.
             return {value: OUTER_CSF if name == "csf" else name for value, name in meanings.items()}
         return meanings
+
+
+def _counts_from_one(stated: Values, task: Task) -> bool:
+    """Whether the values say no more than a list of `classes` does. Only structures may be listed in any order."""
+    keys, ordered = [key for key in stated if key != BACKGROUND], (task.tissues or task).classes
+    in_order = [key for key in keys if key in ordered] == [name for name in ordered if name in keys]
+    return in_order and all(number in stated[key] for number, key in enumerate(keys, 1))
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:

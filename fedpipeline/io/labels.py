@@ -9,17 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from fedpipeline.errors import InputError
-from fedpipeline.io.annotations import named_values
+from fedpipeline.io.annotations import named_values, tag_of
 from fedpipeline.io.label_grids import on_either_grid, on_grid_of
 from fedpipeline.io.label_tables import LabelTable
-from fedpipeline.io.segmentations import read_segmentation
+from fedpipeline.io.segmentations import Layer, read_segmentation
 from fedpipeline.io.tissue_labels import in_structures, marks_all_csf, usual_values
 from fedpipeline.io.volume import Source, Volume, read_volume
 from fedpipeline.tasks import TASKS, Task, task_named
 from fedpipeline.tasks.classes import class_meant
 from fedpipeline.tasks.labellings import BACKGROUND, OTHER, Labelling, Values, channel_of, groups_of, members_of
 
-__all__ = ["Label", "LabelFiles", "classes_of", "note_of", "on_grid_of", "read_label"]
+__all__ = ["Label", "LabelFiles", "classes_of", "names_in", "note_of", "on_grid_of", "read_label"]
 
 LabelFiles = Source | Mapping[str, Source]  # one map of all classes, or a mask for each
 # How far a stored value may be from a whole number. Scaling to eight bits moves it by up to the second.
@@ -95,20 +95,33 @@ def _in_whole_numbers(volume: Volume) -> Volume:
 
 def _values_of(layers: Sequence[Volume], task: Task, stated: Values, *, ignore_others: bool) -> Values:
     """The values of each class, or group of classes, that a label has drawn."""
-    label = layers[0]
-    # `segment` leaves a folder's earlier table as it is, so a mask that notes its own classes is not read by it.
-    table = None if label.segments or classes_of(label) else LabelTable.of(label.path)
+    label, table = layers[0], _table_of(layers[0])
     present = {value for layer in layers for value in _values_in(layer)}
     if table and (tabled := table.values(task, stated, present, ignore_others=ignore_others)) is not None:
         return tabled
     values = stated or usual_values(label.path, present, task)
     known = [*task.classes, *(each.name for each in task.tissue_classes), *values]
+    if isinstance(label, Layer) and label.other_names:
+        fitting = {value: (t for t in texts if class_meant(t, known)) for value, texts in label.other_names.items()}
+        label = replace(label, segments={value: next(fitting[value], name) for value, name in label.segments.items()})
     if (named := named_values(label, present, known, stated, ignore_others=ignore_others)) is None:
         return values
     # A class that the site draws, but that has no voxel here, is absent and not unknown.
     marked = {name for key in named for name in members_of(key)}
     values = stated if task.tissues else values  # which structures are drawn is not known beforehand
     return {key: [] for key in values if marked.isdisjoint(members_of(key))} | named
+
+
+def _table_of(label: Volume) -> LabelTable | None:
+    """A label that names its own values has no use for a table, which may be there for others in its folder."""
+    return None if label.segments or classes_of(label) or tag_of(label.path) else LabelTable.of(label.path)
+
+
+def names_in(label: Volume) -> dict[int, str]:
+    """What a label's segments or its table call each value, in the order of the values."""
+    table = _table_of(label)
+    names = {value: texts[0] for value, texts in table.names.items()} if table else label.segments
+    return dict(sorted(names.items()))
 
 
 def _values_in(label: Volume) -> list[int]:

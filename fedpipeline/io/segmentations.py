@@ -3,9 +3,9 @@
 import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 from nibabel import affines
 
 from fedpipeline.errors import InputError
+from fedpipeline.io.dicom_headers import read_dataset
 from fedpipeline.io.volume import MAX_VOXELS, RAS_TO_LPS, READ_FAILURES, Volume, image_suffix
 
 MAKER = "fedpipeline"
@@ -27,31 +28,34 @@ class Layer(Volume):
     """Segments that do not overlap. It may cover any part of its scan's grid.
 
     If it is `sparse`, the scan may have further slices between its own, on which nothing is marked.
+    `other_names` are what else the file calls each value.
     """
 
     sparse: bool = False
+    other_names: Mapping[int, Sequence[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class SegHeader:
-    """The UIDs of the series that a DICOM SEG was drawn on, and whether `segment` wrote it."""
+    """The UIDs of the series that a DICOM SEG was drawn on, its segments' names, and whether `segment` wrote it."""
 
     series: frozenset[str]
+    names: dict[int, list[str]]
     is_ours: bool
 
 
 def seg_header(path: Path) -> SegHeader | None:
     """None for any file that is no DICOM SEG."""
-    import pydicom
+    from pydicom.tag import Tag
 
-    tags = ["Modality", "Manufacturer", "ReferencedSeriesSequence"]
+    keywords = ("Modality", "Manufacturer", "ReferencedSeriesSequence", "SegmentSequence")
     try:
         with _quietly():
-            header = pydicom.dcmread(path, stop_before_pixels=True, force=True, specific_tags=tags)
+            header = read_dataset(path, list(map(Tag, keywords)))
             if header.get("Modality") != "SEG":
                 return None
             series = (str(each.get("SeriesInstanceUID")) for each in header.get("ReferencedSeriesSequence", ()))
-            return SegHeader(frozenset(series), header.get("Manufacturer") == MAKER)
+            return SegHeader(frozenset(series), _segment_names(header), header.get("Manufacturer") == MAKER)
     except Exception:  # pydicom raises many kinds of error on a file that is no DICOM
         return None
 
@@ -117,9 +121,7 @@ def _read_slicers(path: Path) -> list[Layer] | None:
 
 
 def _read_dicom(path: Path) -> list[Layer]:
-    import pydicom
-
-    seg = pydicom.dcmread(path, force=True)
+    seg = read_dataset(path, pixels=True)
     frames, size = seg.PerFrameFunctionalGroupsSequence, (int(seg.Columns), int(seg.Rows))
 
     def item(frame: Any, name: str) -> Any:
@@ -141,19 +143,30 @@ def _read_dicom(path: Path) -> list[Layer]:
     else:
         half = int(seg.get("MaximumFractionalValue") or 1) / 2
         for frame, index, plane in zip(frames, slices, pixels, strict=True):
-            marked = plane.T > half
+            marked = half < plane.T
             free = next((each for each in layers if not each[:, :, index][marked].any()), None)
             if free is None:
                 _require_room(path, *shape, len(layers) + 1)
                 layers.append(free := np.zeros_like(layers[0]))
             free[:, :, index][marked] = int(item(frame, "SegmentIdentification").ReferencedSegmentNumber)
-    is_ours, names = seg.get("Manufacturer") == MAKER, {}
-    for segment in (each for each in seg.SegmentSequence if each.SegmentNumber):
-        # Where a title is too long for the label, `segment` also writes it whole as the description.
+    names = _segment_names(seg)
+    segments = {number: texts[0] for number, texts in names.items()}
+    note = str(seg.get("SeriesDescription", "")) if seg.get("Manufacturer") == MAKER else ""
+    return [Layer(each, affine, path, note=note, segments=segments, sparse=True, other_names=names) for each in layers]
+
+
+def _segment_names(seg: Any) -> dict[int, list[str]]:
+    """Each segment's label, description and coded type. Tools differ in which of them holds what the user chose."""
+    names = {}
+    for segment in (each for each in seg.get("SegmentSequence", ()) if each.get("SegmentNumber")):
         texts = [segment.get("SegmentLabel"), segment.get("SegmentDescription")]
-        names[int(segment.SegmentNumber)] = str(next(filter(None, texts[::-1] if is_ours else texts), ""))
-    note = str(seg.get("SeriesDescription", "")) if is_ours else ""
-    return [Layer(voxels, affine, path, note=note, segments=names, sparse=True) for voxels in layers]
+        if seg.get("Manufacturer") == MAKER:  # a title that is too long for the label is whole in the description
+            texts.reverse()
+        for code in segment.get("SegmentedPropertyTypeCodeSequence", ()):
+            sides = code.get("SegmentedPropertyTypeModifierCodeSequence", ())
+            texts.append(" ".join(str(each.get("CodeMeaning", "")) for each in (*sides, code)))
+        names[int(segment.SegmentNumber)] = [str(text) for text in texts if text] or [""]
+    return names
 
 
 def _slices_of(

@@ -34,6 +34,11 @@ def marks_all_csf(layers: Sequence[Volume], values: Values) -> bool | None:
     return fluid > LEAST_REACH_OF_ALL_CSF * (reach("gm") or BRAIN_REACH_MM)
 
 
+def drawable_classes(task: Task) -> list[str]:
+    """The classes that a label may name: the task's own and, for a task of structures, the tissues."""
+    return [*dict.fromkeys([*task.usual_labels, *(each.name for each in task.tissue_classes)])]
+
+
 def usual_values(label: Path, present: Set[int], task: Task) -> dict[str, list[int]]:
     """What the values that are `present` in a label mean where its site does not say.
 

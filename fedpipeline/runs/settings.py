@@ -64,6 +64,12 @@ Patch = Annotated[int, Field(ge=16, le=512, multiple_of=8)]
 Placement = Literal["none", "shared", "local"]
 
 
+class _WithCodes(yaml.SafeDumper):
+    r"""Writes a tab in a name by its code, since a federation file reads "\t" as a part of a Windows path."""
+
+    ESCAPE_REPLACEMENTS = {'"': '"', "\\": "\\"}  # noqa: RUF012
+
+
 class Section(BaseModel):
     """Refuses a key that it does not know, and suggests the one that was meant."""
 
@@ -280,7 +286,7 @@ class Settings(Section):
 
     def as_yaml(self) -> str:
         content = self.model_dump(mode="json", by_alias=True, exclude_none=True)
-        return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=None)
+        return yaml.dump(content, Dumper=_WithCodes, sort_keys=False, allow_unicode=True, default_flow_style=None)
 
 
 def has_room_for(task: Task, channels: list[str], classes: list[str]) -> bool:

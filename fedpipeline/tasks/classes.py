@@ -38,17 +38,26 @@ CONCEPTS = {
     "gm|gr[ae]ymatter": "GrayMatter",
     "wm|(cerebral|cerebellar)?whitematter": "WhiteMatter",
 }
+# The spellings of one word, in any part of a name.
+SPELLINGS = {
+    "gm": "gr[ae]ymatter",
+    "wm": "whitematter",
+    "csf": "cerebrospinalfluid",
+    "tumor": "tumour",
+    "edema": "oedema",
+    "hem": "haem",
+}
 # Other words for a class without its side, in the names of segments and files, in `dseg.tsv` and in `dataset.json`.
 SYNONYMS = {
-    "csf": r"(ventricular)?(csf|cerebrospinalfluid)|ventricles?",
-    "gm": r"gm|(cortical|subcortical|deep)?gr[ae]ymatter|gr[ae]y",
-    "wm": r"wm|white(matter)?",
+    "csf": r"ventricularcsf|ventricles?",
+    "gm": r"(cortical|subcortical|deep)gm|gr[ae]y",
+    "wm": "white",
     "background": "bg|unknown|unlabell?ed|clearlabel",
     # FreeSurfer's names
     "inferiorlateralventricle": "inflatvent",
     "thirdventricle": "3rdventricle",
     "fourthventricle": "4thventricle",
-    "cerebellarwhitematter": "cerebellumwhitematter",
+    "cerebellarwm": "cerebellumwm",
     "cerebellarcortex": "cerebellumcortex",
     "thalamus": "thalamusproper",
     "accumbens": "accumbensarea",
@@ -144,9 +153,13 @@ def class_meant(text: str, names: Iterable[str]) -> str | None:
 
 @lru_cache(maxsize=4096)
 def _side_and_rest(name: str) -> tuple[Side | None, str]:
-    return side_of(name), "".join(_without_side(name))
+    rest = "".join(_without_side(name))
+    for word, spellings in SPELLINGS.items():
+        rest = re.sub(spellings, word, rest)
+    return side_of(name), rest
 
 
+@lru_cache(maxsize=4096)
 def _letters(text: str) -> str:
     return re.sub(r"[\W_]", "", text.lower())
 

@@ -141,6 +141,39 @@ def test_tissues_in_another_order_without_a_table_are_not_scored(tmp_path):
     assert "its white matter is the mask's ventricular CSF" in message
 
 
+@pytest.mark.parametrize("name", ["01_seg.nii", "01/seg.nii", "labels/01.nii"])
+def test_a_table_also_serves_labels_outside_bids(tmp_path, name):
+    save(tmp_path / "site" / name, BIDS_ORDER[LABEL])
+    (tmp_path / "site/dseg.tsv").write_text(TABLE)
+    result = fedpipeline.evaluate(save(tmp_path / "01_dseg.nii.gz", LABEL), tmp_path / "site")
+    assert [each["dice"] for each in result.mean.values()] == [1, 1, 1]
+
+
+def test_a_sites_labels_overrule_a_wrong_table(tmp_path):
+    _, masks = tabled(tmp_path, "index\tname\n1\tCSF\n2\tGM\n3\tWM\n")
+    (file := tmp_path / "federation.yaml").write_text("sites:\n  a: {path: site, labels: {gm: 1, wm: 2, csf: 3}}")
+    assert [each["dice"] for each in fedpipeline.evaluate(masks, file).mean.values()] == [1, 1, 1]
+
+
+def test_another_tools_masks_are_scored_by_their_own_table(tmp_path):
+    for folder, values, rows in (
+        ("a", [0, 1, 0, 2], "1\tTumour\n2\tOedema"),
+        ("b", [0, 7, 0, 1], "1\tedema\n7\ttumor"),
+    ):
+        save(tmp_path / folder / "sub-01_dseg.nii", np.uint8(values)[LABEL])
+        (tmp_path / folder / "dseg.tsv").write_text(f"index\tname\n{rows}")
+    scores = fedpipeline.evaluate(tmp_path / "a", tmp_path / "b").mean
+    assert {title: each["dice"] for title, each in scores.items()} == {"tumour": 1, "oedema": 1}
+
+
+def test_a_mask_of_something_else_is_not_taken_for_the_only_class(tmp_path):
+    task = replace(CUSTOM, channels={"t1": None}, classes=["lesion"])
+    assert cohort_of(tmp_path / "a", ["T1w"], ["a/label-L_desc-T1lesion_mask"], task).train
+    assert not cohort_of(tmp_path / "b", ["T1w"], ["a/label-brain_mask"], task).train
+    [record] = cohort_of(tmp_path / "c", ["T1w"], ["a/label-lesion_mask", "a/label-pons_mask"], task).train
+    assert "label-lesion" in str(record["label"])
+
+
 def test_one_class_is_picked_out_of_an_atlas_by_its_name(tmp_path):
     image, label = structure_phantom()
     save(tmp_path / "site/01_T1w.nii", image, STRUCTURE_AFFINE)

@@ -1,5 +1,6 @@
 """One label, in each form that tools save it in, reads the same in `check` and in `evaluate`."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -75,10 +76,18 @@ def test_a_dicom_seg_finds_its_series(tmp_path, kind, name):
     assert_reads_as_the_label(tmp_path / "site", tmp_path / "masks/01_dseg.nii.gz")
 
 
+def test_a_zip_may_hold_a_dicom_seg_for_each_class(tmp_path):
+    slices = save_series(tmp_path / "export/DICOM", IMAGE.clip(0), AFFINE)
+    for number, (name, mask) in enumerate({"White matter": WM, "Cerebrospinal fluid": CSF, "Gray matter": GM}.items()):
+        save_dicom_seg(tmp_path / f"export/SEG/{number}", slices, {name: mask}, coded=True)
+    shutil.make_archive(tmp_path / "site/01", "zip", tmp_path / "export")
+    assert_reads_as_the_label(tmp_path / "site", tmp_path / "masks/01_dseg.nii.gz")
+
+
 def test_a_dicom_seg_labels_the_converted_scan_beside_it(tmp_path):
     slices = save_series(tmp_path / "archive", IMAGE.clip(0), AFFINE)
     save(tmp_path / "site/01/t1.nii", IMAGE)
-    save_dicom_seg(tmp_path / "site/01/drawn.dcm", slices, {"CSF": CSF, "GM": GM, "WM": WM})
+    save_dicom_seg(tmp_path / "site/01/drawn.dcm", slices, {"GM": GM, "WM": WM, "CSF": CSF}, coded=True)
     assert_reads_as_the_label(tmp_path / "site", tmp_path / "masks/01_dseg.nii.gz")
 
 

@@ -54,6 +54,11 @@ def test_an_ambiguous_setting_is_refused(tmp_path, typed, cause):
         settings_of(tmp_path, SITES + typed)
 
 
+def test_a_stored_name_with_a_tab_is_read_back(tmp_path):
+    settings = settings_of(tmp_path, 'sites:\n  a: {path: a, train: ["b\\x09c"]}')
+    assert settings_of(tmp_path, settings.as_yaml()).sites["a"].train == ["b\tc"]
+
+
 def test_typed_accents_find_the_names_that_macos_stored(tmp_path):
     stored = unicodedata.normalize("NFD", "Zoë")
     for suffix, voxels in zip(("T1w", "seg"), phantom(), strict=True):
