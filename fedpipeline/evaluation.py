@@ -170,19 +170,18 @@ def _task_of(predicted: Mapping[str, Case], truth: Masks) -> Task:
 
 
 def _named_task(predicted: Iterable[Case], true: Iterable[Case]) -> Task | None:
-    """The classes that other tools' masks, or else the labels, name in their segments or tables."""
+    """The classes that other tools' masks and the labels name in their segments or tables."""
     labels = [label for cases in (predicted, true) if (label := _first_label(cases))]
     try:
         named = [names for label in labels if (names := names_in(label))]
     except InputError:  # scoring names it
         return None
-    if not named or any(map(classes_of, labels)):
+    if any(map(classes_of, labels)):
         return None
-    # Where one side has no names, its values are counted from 1.
-    if len(named) < len(labels) and list(named[0]) != list(range(1, len(named[0]) + 1)):
-        return None
-    if any(class_meant(name, ["gm", "wm"]) for name in named[0].values()):
+    if any(class_meant(name, ["gm", "wm"]) for names in named for name in names.values()):
         return TISSUE
+    if len(named) < 2:  # one side's names say nothing of the other's values
+        return None
     classes = [re.sub(r"\W+", "_", name).strip("_").lower() for name in named[0].values()]
     say_nothing = any(re.fullmatch(r"(segment|label)?_?\d*", name) for name in classes)
     if say_nothing or not len(classes) == len(set(classes)) <= MAX_CLASSES:

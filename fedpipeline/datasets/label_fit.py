@@ -15,6 +15,7 @@ from fedpipeline.preprocessing.conform import Geometry
 from fedpipeline.preprocessing.resampling import bounding_box, sides
 
 SAMPLE = 2000  # voxels, or faces between voxels along each axis
+ROUGH_SAMPLE, NEARLY = 500, 0.95  # faces in all; and the share of a label's edges that a copy needs on those
 SHIFTS_MM, DIAGONAL_SHIFTS_MM, LEAST_SHIFT_MM = (2, 3, 4, 5, 7), (2, 3), 1.9
 DIRECTIONS = np.array(list(product((-1, 0, 1), repeat=3)))
 FLIPS = {(0,): "from left to right", (1,): "from front to back", (2,): "upside down", (0, 1): "in both axial axes"}
@@ -37,6 +38,11 @@ class Move(NamedTuple):
     signs: tuple[int, ...] = (1, 1, 1)
     offsets: tuple[int, ...] = (0, 0, 0)
     fault: str = ""
+
+    def values(self, image: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        """What each channel of an image holds where these indices (3, n) are moved to."""
+        moved = indices * np.array(self.signs)[:, None] + np.array(self.offsets)[:, None]
+        return np.asarray(image.reshape(len(image), -1)[:, np.ravel_multi_index(moved, image.shape[1:], "clip")])
 
 
 class Fit(NamedTuple):
@@ -71,26 +77,32 @@ class Sample:
     @classmethod
     def of(cls, label: np.ndarray, *, with_outline: bool = True) -> "Sample":
         """Without the outline, only boundaries between two classes count."""
+        stride = _stride(label)
         befores, afters = [], []
         for axis, step in enumerate(np.eye(3, dtype=int)):
-            before, after = _neighbours(label, axis)
+            strides = np.where(step, 1, stride)
+            before, after = _neighbours(label[:: strides[0], :: strides[1], :: strides[2]], axis)
             faces = before != after
-            befores.append(_some_of(faces if with_outline else faces & (before > 0) & (after > 0)))
+            faces = faces if with_outline else faces & (before > 0) & (after > 0)
+            befores.append(_some_of(faces) * strides[:, None])
             afters.append(befores[-1] + step[:, None])
-        before, after, inside = np.hstack(befores), np.hstack(afters), _some_of(label > 0)
+        before, after = np.hstack(befores), np.hstack(afters)
+        inside = _some_of(label[::stride, ::stride, ::stride] > 0) * stride
         values = np.array([label[tuple(before)], label[tuple(after)]], int)
         rising = values[0] < values[1]
         boundaries = np.unique(values.min(0) * 256 + values.max(0), return_inverse=True)[1]
         classes = np.unique(label[tuple(inside)], return_inverse=True)[1]
         return cls(np.where(rising, before, after), np.where(rising, after, before), boundaries, inside, classes)
 
+    def rough_edges(self, image: np.ndarray, move: Move) -> np.ndarray:
+        """A quick estimate of the `edges` of `fit`."""
+        step = len(self.boundaries) // ROUGH_SAMPLE or 1
+        lower, higher = (move.values(image, each[:, ::step]) for each in (self.lower, self.higher))
+        return np.asarray(np.abs(higher - lower).mean(1))
+
     def fit(self, image: np.ndarray, move: Move) -> Fit:
         """How the label would fit an image (channel, X, Y, Z) after this move."""
-        signs, offsets = np.array(move.signs)[:, None], np.array(move.offsets)[:, None]
-        lower, higher, inside = (
-            image.reshape(len(image), -1)[:, np.ravel_multi_index(each * signs + offsets, image.shape[1:], "clip")]
-            for each in (self.lower, self.higher, self.inside)
-        )
+        lower, higher, inside = (move.values(image, each) for each in (self.lower, self.higher, self.inside))
         faces, voxels, measures = np.bincount(self.boundaries), np.bincount(self.classes), []
         for steps, values in zip((higher - lower).astype(float), inside, strict=True):
             sums, squares = np.bincount(self.boundaries, steps), np.bincount(self.boundaries, steps**2)
@@ -104,7 +116,8 @@ class Sample:
 
 def is_noise(label: np.ndarray) -> bool:
     """Whether neighbouring voxels agree no better than they would by chance, along any axis."""
-    voxels = _some_of(label[:-1, :-1, :-1] > 0)
+    stride = _stride(label)
+    voxels = _some_of(label[:-1:stride, :-1:stride, :-1:stride] > 0) * stride
     if voxels.shape[1] < FEWEST_VOXELS:
         return False
     own, shares = label[tuple(voxels)], []
@@ -127,8 +140,14 @@ def displacement(image: np.ndarray, label: np.ndarray, geometry: Geometry, *, an
         return None
     spacing = geometry.conformed_spacing
     slight = [Move(offsets=tuple(each)) for each in DIRECTIONS if np.linalg.norm(each * spacing) < LEAST_SHIFT_MM]
-    moves = [*slight, *_shifts(spacing), *_flips(label, geometry)]
-    own = sample.fit(image, Move())
+    # A copy can fit better only where the edges are stronger, and for most honest labels there is no such place.
+    least = NEARLY * sample.rough_edges(image, Move())
+    moves = [
+        each for each in (*_shifts(spacing), *_flips(label, geometry)) if any(sample.rough_edges(image, each) > least)
+    ]
+    if not moves:
+        return None
+    own, moves = sample.fit(image, Move()), [*slight, *moves]
     moved = Fit(*np.transpose([sample.fit(image, move) for move in moves], (1, 0, 2)))  # each (move, channel)
 
     def fault_by(gains: np.ndarray, least: float) -> str | None:
@@ -136,14 +155,15 @@ def displacement(image: np.ndarray, label: np.ndarray, geometry: Geometry, *, an
         is_clear = gains.max() > max(least, OVER_SLIGHT_SHIFTS * gains[: len(slight)].max())
         return moves[gains.argmax()].fault if is_clear else None
 
+    sharper, purer = moved.edges / np.maximum(own.edges, TINY), own.spread / np.maximum(moved.spread, TINY)
     # A label that fits one sequence is sound, even if another sequence lies slightly off.
     is_even = moved.evenness > max(LEAST_EVENNESS, CONTRAST_GAIN * own.evenness.max())
-    clearer = moved.contrast / np.maximum(own.contrast, TINY) * is_even * (moved.edges > own.edges)
-    if fault := fault_by(clearer.max(1), CONTRAST_GAIN):
+    # A caudate nucleus has more even edges if it is moved onto the wall of its ventricle, but then holds two tissues.
+    is_plausible = is_even & (sharper > 1) & (purer > 1 if anatomical else True)
+    if fault := fault_by(np.max(moved.contrast / np.maximum(own.contrast, TINY) * is_plausible, axis=1), CONTRAST_GAIN):
         return fault
     if not anatomical or len(sample.boundaries) < FEWEST_FACES_FOR_EDGES:
         return None
-    sharper, purer = moved.edges / np.maximum(own.edges, TINY), own.spread / np.maximum(moved.spread, TINY)
     return fault_by(np.min(sharper * purer * (np.minimum(sharper, purer) > 1.05), axis=1), EDGE_GAIN)
 
 
@@ -182,6 +202,11 @@ def _neighbours(label: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
     """Views of each voxel, and of the next along an axis."""
     leading = (slice(None),) * axis
     return label[(*leading, slice(-1))], label[(*leading, slice(1, None))]
+
+
+def _stride(label: np.ndarray) -> int:
+    """A whole brain gives a full sample from every third voxel along each axis."""
+    return 3 if np.count_nonzero(label[::3, ::3, ::3]) > 5 * SAMPLE else 1
 
 
 def _some_of(mask: np.ndarray) -> np.ndarray:

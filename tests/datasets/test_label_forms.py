@@ -113,7 +113,7 @@ def test_our_own_dicom_seg_is_scored_like_its_mask(tmp_path, task):
     label = save(tmp_path / "site/01/seg.nii", LABEL)
     for masks, truth in ((seg, label), (label, seg), (seg, seg), (seg.parent, tmp_path / "site")):
         assert set(dices(masks, truth)) == {1}
-    assert list(fedpipeline.evaluate(seg, label).mean)[-1] == task.title(task.classes[-1])
+    assert task.title(task.classes[-1]) in fedpipeline.evaluate(seg, label).mean
 
 
 def test_a_label_map_is_not_displaced_by_another_tools_tissue_maps(tmp_path):
