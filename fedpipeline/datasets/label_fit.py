@@ -27,7 +27,8 @@ FEWEST_FACES, FEWEST_FACES_FOR_EDGES = 200, 1000
 CONTRAST_GAIN, EDGE_GAIN = 1.25, 1.5
 OVER_SLIGHT_SHIFTS = 1.1  # and by this one, any copy that is shifted by less than `LEAST_SHIFT_MM`
 LEAST_EVENNESS = 0.3  # of a moved copy; whole brains reach 0.45 to 0.8 in place
-CHANCE_EVENNESS = 0.1  # of the boundaries between tissues; another person's label reaches 0.07
+# Of the boundaries between tissues. Another person's label reaches 0.07, and an honest one on a poor scan 0.11.
+NO_EVENNESS, CHANCE_EVENNESS = 0.005, 0.08
 FEWEST_VOXELS = 1000  # in which noise can be told from a speckled lesion
 TINY = 1e-6
 
@@ -173,10 +174,11 @@ def follows_no_edges(image: np.ndarray, label: np.ndarray, geometry: Geometry) -
     if len(sample.boundaries) < FEWEST_FACES_FOR_EDGES:
         return False
     own = sample.fit(image, Move())
-    if own.evenness.max() >= CHANCE_EVENNESS:
-        return False
-    shifted = np.percentile([sample.fit(image, move).contrast for move in _shifts(geometry.conformed_spacing)], 95, 0)
-    return bool((own.contrast <= CONTRAST_GAIN * shifted).all())
+    if not NO_EVENNESS < own.evenness.max() < CHANCE_EVENNESS:
+        return bool(own.evenness.max() <= NO_EVENNESS)
+    # On a poor scan an honest label fits little better than another person's, but it fits best where it is.
+    shifted = np.max([sample.fit(image, move).contrast for move in _shifts(geometry.conformed_spacing)], axis=0)
+    return bool((own.contrast < shifted).all())
 
 
 def _shifts(spacing: np.ndarray) -> Iterator[Move]:
