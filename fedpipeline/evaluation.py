@@ -13,7 +13,7 @@ from nibabel.filebasedimages import FileBasedImage
 from fedpipeline.datasets.bids import acquisition_of
 from fedpipeline.datasets.cases import Case, case_name
 from fedpipeline.datasets.cohort import site_labelling
-from fedpipeline.datasets.file_names import LABEL, STRUCTURES_MARK, before, structures_beside
+from fedpipeline.datasets.file_names import LABEL, STRUCTURES_MARK, before, stem, structures_beside
 from fedpipeline.datasets.grouping import find_cases
 from fedpipeline.datasets.listing import Listing
 from fedpipeline.errors import InputError, UsageError
@@ -68,6 +68,7 @@ def evaluate(
             task = noted
         unpaired = predicted.keys() - true.keys()
         true = {name if name in predicted else _paired_name(name, unpaired): case for name, case in true.items()}
+    predicted = {_whole_name(case, true, predicted): case for case in predicted.values()}
     true = _with_bids_names(true, predicted)
     # A lone mask meets a lone label whatever their names, unless `segment` named it and the truth is a folder.
     named = (is_federation or _is_folder(theirs)) and isinstance(ours, Path) and ours.name.endswith("_dseg.nii.gz")
@@ -92,6 +93,12 @@ def _paired_name(label: str, unpaired: Collection[str]) -> str:
     """The case that a label is for. A mask does not say what it was made from, so `01_flair_seg` may be that of 01."""
     plain = before("|".join(kind.spellings for kind in SEQUENCES), label)
     return plain if plain and plain in unpaired else label
+
+
+def _whole_name(mask: Case, true: Collection[str], predicted: Collection[str]) -> str:
+    """A case's own name may end in a word such as `seg` or `scan`, which is left out of any other mask's name."""
+    whole = re.sub(f"(_{STRUCTURES_MARK})?_dseg$", "", stem(path_of(_sources(mask)[0])))
+    return whole if whole in true and whole not in predicted else mask.name
 
 
 def _with_bids_names(true: Mapping[str, Case], predicted: Collection[str]) -> dict[str, Case]:

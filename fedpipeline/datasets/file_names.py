@@ -215,6 +215,9 @@ class Naming:
         subject = subject_in(path)
         for name in (name for name in self.mask_words if f"{name}label".lower() in folders):
             return f"{LABEL}:{name}", self._class_ending(subject).get(name, "")
+        in_class_folder = path.parent.parent.name.lower() in LABEL_FOLDERS and len(self.known) > 1
+        if in_class_folder and subject and (meant := class_meant(path.parent.name, self.known)):
+            return f"{LABEL}:{meant}", subject
         # A class may itself be a label's word, as `lesion` is.
         for name, rest in (self._class_ending(subject) or self._class_ending(text) if self.has_masks else {}).items():
             return f"{LABEL}:{name}", rest
@@ -228,7 +231,10 @@ class Naming:
         letters = re.sub(f"[{SEPARATORS}]", "", text).lower()
         # The quick test spares a task of many classes their patterns.
         likely = (name for name in self.mask_words if letters.endswith(name.replace("_", "").lower()))
-        return {name: rest for name in likely if (rest := before(self.mask_words[name], text)) is not None}
+        found = {name: rest for name in likely if (rest := before(self.mask_words[name], text)) is not None}
+        if not found and len(self.mask_words) > 1 and (worded := _class_that_ends(text, list(self.mask_words))):
+            return dict([worded])
+        return found
 
     def _as_channel(self, path: Path) -> tuple[str, str] | None:
         if not self.takes_any_name:

@@ -66,6 +66,12 @@ def test_a_real_label_is_named_if_it_is_flipped_or_another_persons(real_data, tm
         assert cause in problem_of(tmp_path, scan.get_fdata(dtype=np.float32), np.uint8(label.round()), scan.affine)
 
 
+def test_a_lone_caudate_nucleus_is_not_moved_onto_its_ventricles_wall(real_data, tmp_path):
+    scan, label = (nib.load(real_data / f"miccai2012/train/1000/1000_{name}.nii.gz") for name in ("T1w", "seg"))
+    caudate = np.uint8(np.asarray(label.dataobj) == 37)
+    assert problem_of(tmp_path, np.asarray(scan.dataobj), caudate, scan.affine, classes=["left_caudate"]) == ""
+
+
 def test_the_real_hippocampi_that_fit_least_are_not_refused(real_data, tmp_path):
     for folder, number in product(("imagesTr", "labelsTr"), (42, 144, 177, 178, 235, 245, 329)):
         (tmp_path / folder).mkdir(exist_ok=True)

@@ -37,6 +37,7 @@ FORMS = {
     "BIDS masks": a_file_each("label-CSF_mask.nii", "label-GM_mask.nii", "label-WM_mask.nii"),
     "bare names": a_file_each("csf.nii", "Grey matter.nii", "white_matter.nii"),
     "masks in a folder": a_file_each("masks/01_csf_seg.nii", "masks/01_gm_seg.nii", "masks/01_wm_seg.nii"),
+    "a folder for each class": a_file_each("../labels/CSF/01.nii", "../labels/GM/01.nii", "../labels/WM/01.nii"),
     "cropped": slicers([IN_BIDS_ORDER], NAMED, cropped=True),
     "layers": slicers([WM, CSF, GM], [("WM", 0, 1), ("CSF", 1, 1), ("GM", 2, 1)], cropped=True),
     "overlapping": slicers([CSF, LABEL > 0, WM | CSF], [("CSF", 0, 1), ("GM", 1, 1), ("WM", 2, 1)]),
@@ -114,6 +115,17 @@ def test_our_own_dicom_seg_is_scored_like_its_mask(tmp_path, task):
     for masks, truth in ((seg, label), (label, seg), (seg, seg), (seg.parent, tmp_path / "site")):
         assert set(dices(masks, truth)) == {1}
     assert task.title(task.classes[-1]) in fedpipeline.evaluate(seg, label).mean
+
+
+def test_a_class_may_be_worded_otherwise_in_its_files_name(tmp_path):
+    a_file_each("01_Hippocampus_R.nii", "01_Brain-Stem.nii", "01_edema_mask.nii")(tmp_path / "site")
+    mask = save(tmp_path / "01_dseg.nii.gz", LABEL)
+    assert dices(mask, tmp_path / "site", classes=["right_hippocampus", "brainstem", "oedema"]) == [1, 1, 1]
+
+
+def test_a_case_whose_name_ends_in_seg_finds_its_label(tmp_path):
+    save(tmp_path / "site/with_seg/label.nii", LABEL)
+    assert dices(save(tmp_path / "masks/with_seg_dseg.nii.gz", LABEL).parent, tmp_path / "site") == [1, 1, 1]
 
 
 def test_a_label_map_is_not_displaced_by_another_tools_tissue_maps(tmp_path):
