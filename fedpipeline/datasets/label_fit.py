@@ -26,9 +26,11 @@ FEWEST_FACES, FEWEST_FACES_FOR_EDGES = 200, 1000
 # A moved copy must beat the label by these factors. On public manual labels, the gain in edges reaches 1.2.
 CONTRAST_GAIN, EDGE_GAIN = 1.25, 1.5
 OVER_SLIGHT_SHIFTS = 1.1  # and by this one, any copy that is shifted by less than `LEAST_SHIFT_MM`
-LEAST_EVENNESS = 0.3  # of a moved copy; whole brains reach 0.45 to 0.8 in place
+# Of a moved copy. Any shape can be laid with one side along an edge of the anatomy, so a structure needs more.
+LEAST_EVENNESS_OF_LESION, LEAST_EVENNESS_OF_STRUCTURE = 0.3, 0.5
 # Of the boundaries between tissues. Another person's label reaches 0.07, and an honest one on a poor scan 0.11.
 NO_EVENNESS, CHANCE_EVENNESS = 0.005, 0.08
+OVER_BEST_SHIFT, OVER_MEDIAN_SHIFT = 1.15, 1.8  # an honest label's contrast, as a multiple of its shifted copies'
 FEWEST_VOXELS = 1000  # in which noise can be told from a speckled lesion
 TINY = 1e-6
 
@@ -158,7 +160,8 @@ def displacement(image: np.ndarray, label: np.ndarray, geometry: Geometry, *, an
 
     sharper, purer = moved.edges / np.maximum(own.edges, TINY), own.spread / np.maximum(moved.spread, TINY)
     # A label that fits one sequence is sound, even if another sequence lies slightly off.
-    is_even = moved.evenness > max(LEAST_EVENNESS, CONTRAST_GAIN * own.evenness.max())
+    least_evenness = LEAST_EVENNESS_OF_STRUCTURE if anatomical else LEAST_EVENNESS_OF_LESION
+    is_even = moved.evenness > max(least_evenness, CONTRAST_GAIN * own.evenness.max())
     # A caudate nucleus has more even edges if it is moved onto the wall of its ventricle, but then holds two tissues.
     is_plausible = is_even & (sharper > 1) & (purer > 1 if anatomical else True)
     if fault := fault_by(np.max(moved.contrast / np.maximum(own.contrast, TINY) * is_plausible, axis=1), CONTRAST_GAIN):
@@ -176,9 +179,10 @@ def follows_no_edges(image: np.ndarray, label: np.ndarray, geometry: Geometry) -
     own = sample.fit(image, Move())
     if not NO_EVENNESS < own.evenness.max() < CHANCE_EVENNESS:
         return bool(own.evenness.max() <= NO_EVENNESS)
-    # On a poor scan an honest label fits little better than another person's, but it fits best where it is.
-    shifted = np.max([sample.fit(image, move).contrast for move in _shifts(geometry.conformed_spacing)], axis=0)
-    return bool((own.contrast < shifted).all())
+    # On a poor scan an honest label fits little better than another person's, but it fits clearly best where it is.
+    shifted = [sample.fit(image, move).contrast for move in _shifts(geometry.conformed_spacing)]
+    limit = np.minimum(OVER_BEST_SHIFT * np.max(shifted, axis=0), OVER_MEDIAN_SHIFT * np.median(shifted, axis=0))
+    return bool((own.contrast < limit).all())
 
 
 def _shifts(spacing: np.ndarray) -> Iterator[Move]:

@@ -88,7 +88,7 @@ def test_a_brain_of_half_size_among_others_and_an_empty_site_are_refused(brain, 
 
 def test_stroke_is_checked_with_the_sequences_that_are_there(tmp_path):
     scans, label = stroke_phantom()
-    for kind, voxels in {"dwi": scans["dwi"], "adc": scans["ttp"], "msk": (label > 0) * np.uint8(255)}.items():
+    for kind, voxels in {"dwi": scans["dwi"], "adc": 40 * scans["ttp"], "msk": (label > 0) * np.uint8(255)}.items():
         save(tmp_path / f"01_{kind}.nii", voxels, STROKE_AFFINE)
     result = fedpipeline.check(tmp_path, task="stroke")
     assert (result.channels, result.classes, result.problems) == (["dwi", "adc"], ["lesion"], [])
