@@ -163,7 +163,7 @@ def displacement(image: np.ndarray, label: np.ndarray, geometry: Geometry, *, an
     least_evenness = LEAST_EVENNESS_OF_STRUCTURE if anatomical else LEAST_EVENNESS_OF_LESION
     is_even = moved.evenness > max(least_evenness, CONTRAST_GAIN * own.evenness.max())
     # A caudate nucleus has more even edges if it is moved onto the wall of its ventricle, but then holds two tissues.
-    is_plausible = is_even & (sharper > 1) & (purer > 1 if anatomical else True)
+    is_plausible = is_even & ((sharper > CONTRAST_GAIN) & (purer > 1) if anatomical else sharper > 1)
     if fault := fault_by(np.max(moved.contrast / np.maximum(own.contrast, TINY) * is_plausible, axis=1), CONTRAST_GAIN):
         return fault
     if not anatomical or len(sample.boundaries) < FEWEST_FACES_FOR_EDGES:
