@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 
@@ -26,7 +26,6 @@ from fedpipeline.runs.runner import prepare
 from fedpipeline.runs.settings_file import read_file
 from fedpipeline.storage import write_text
 
-Key = TypeVar("Key", bound=tuple[object, ...])
 Job = Callable[[Path], Any]  # it gets a run folder, and returns what JSON can hold
 _read_before: set[Subject] = set()  # held, so that a worker's next run need not read them again
 
@@ -77,7 +76,7 @@ class Study:
     def run_folder(self, key: tuple[object, ...]) -> Path:
         return self.folder / "-".join(map(str, key))
 
-    def results(self, jobs: Mapping[Key, Job]) -> dict[Key, Any]:
+    def results[Key: tuple[object, ...]](self, jobs: Mapping[Key, Job]) -> dict[Key, Any]:
         """Do the jobs that have no stored result yet."""
         workers = ProcessPoolExecutor(self.threads, get_context("spawn"), torch.set_num_threads, (1,))
         with abandoning(workers) as pool:

@@ -2,10 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from errno import ENOSPC
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class InputError(Exception):
@@ -26,7 +22,7 @@ class DiskFullError(RunError, OSError):
     errno = ENOSPC
 
 
-def each_of(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def each_of[Item, Result](function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """Try every item, then raise one error with a line for each that failed."""
     results, problems = [], []
     for item in items:

@@ -279,7 +279,7 @@ def _require_same_numbering(
     ours, theirs = ([each[::2, ::2, ::2] == drawn[name][0] for name in names] for each in (prediction, truth))
     if not all(each.any() for each in (*ours[-2:], *theirs[-2:])):
         return
-    overlaps = [[np.count_nonzero(mask & label) / max(np.count_nonzero(label), 1) for mask in ours] for label in theirs]
+    overlaps = [[(mask & label).sum() / (label.sum() or 1) for mask in ours] for label in theirs]
     meant = np.argmax(overlaps, axis=1).tolist()
     if len(set(meant)) == len(meant) and meant != sorted(meant) and np.max(overlaps, axis=1).min() > 0.5:
         pairs = (

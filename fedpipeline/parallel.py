@@ -3,10 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 MOST_CASES = 4  # in memory at once; a fine head takes about 1 GiB
 
 
@@ -16,7 +13,9 @@ def lanes(cases: int, threads: int) -> int:
 
 
 @contextmanager
-def side_by_side(work: Callable[[Item], Result], cases: Sequence[Item], threads: int) -> Iterator[Iterator[Result]]:
+def side_by_side[Item, Result](
+    work: Callable[[Item], Result], cases: Sequence[Item], threads: int
+) -> Iterator[Iterator[Result]]:
     """The results in the cases' order. Leaving the block early drops the cases that have not begun."""
     if (count := lanes(len(cases), threads)) == 1:
         yield map(work, cases)

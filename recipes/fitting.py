@@ -19,7 +19,7 @@ REPORT_EVERY = 250  # steps
 def fitted(network: nn.Module, batch: Batch, loss_of: Callable[[Tensor, Tensor], Tensor], steps: int) -> nn.Module:
     """Train on pairs of an input and its target, at a rate that falls to 0."""
     keep_freed_memory()
-    network = network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+    network = network.to(memory_format=torch.channels_last_3d)
     optimizer = Muon(network.parameters(), lr=2e-3, kernel_lr=8e-3, weight_decay=0.02)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 30, 1 - step / steps))
     recent = 0.0

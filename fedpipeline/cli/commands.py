@@ -299,7 +299,7 @@ def _sites(pairs: list[str]) -> dict[str, str]:
     return sites
 
 
-def _show_case(result: "Segmentation") -> None:
+def _show_case(result: Segmentation) -> None:
     from fedpipeline.inference.measurements import in_words
 
     if result.series:

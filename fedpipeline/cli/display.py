@@ -96,7 +96,7 @@ def show_rehearsal(messages: Sequence[Mapping[str, Any]]) -> None:
     print("If the site fails, it sends only that it failed. Nothing was sent now.")
 
 
-def show_evaluation(evaluation: "Evaluation") -> None:
+def show_evaluation(evaluation: Evaluation) -> None:
     cases = list(evaluation.cases.items())
     if len(cases) > 1:
         cases.append(("mean", evaluation.mean))
@@ -110,7 +110,7 @@ def show_evaluation(evaluation: "Evaluation") -> None:
     _show_table("Masks against the truth", ["case", "class", *(name for name, _ in METRICS.values())], sections)
 
 
-def show_check(check: "Check") -> None:
+def show_check(check: Check) -> None:
     sites = list(dict.fromkeys(case.site for case in check.cases))
     task = task_named(check.task, classes=check.classes, all_csf=any(case.all_csf for case in check.cases) or None)
     drawn = list(dict.fromkeys([*check.classes, *(key for case in check.cases for key in case.volumes_ml)]))
@@ -144,7 +144,7 @@ def show_check(check: "Check") -> None:
     print(*lines if check.problems else [*lines, "No problems."], sep="\n")
 
 
-def _volumes_at(site: str, key: str, check: "Check") -> str:
+def _volumes_at(site: str, key: str, check: Check) -> str:
     volumes = [case.volumes_ml[key] for case in check.cases if case.site == site and key in case.volumes_ml]
     return f"{min(volumes):.2f} to {max(volumes):.2f}" if volumes else "not drawn"
 

@@ -37,7 +37,7 @@ def find_scans(
     if len(task.channels) == 1:
         found |= {path: (cases, []) for path, cases in _one_case_each(listing.images, task).items()}
         listing = replace(listing, images=[])
-    if rest := [*listing.images, *(each.path for each in (*listing.series, *listing.unread))]:
+    if rest := [*listing.images, *(each.path for each in listing.series), *(each.path for each in listing.unread)]:
         rest = [path.archive if isinstance(path, ZippedFile) else path for path in rest]
         if len(files) == len(task.channels) == 1 and listing.series and not is_zip(files[0]):
             series = series or _choice_by(files[0], listing.series)

@@ -78,7 +78,7 @@ class Sample:
     classes: np.ndarray
 
     @classmethod
-    def of(cls, label: np.ndarray, *, with_outline: bool = True) -> "Sample":
+    def of(cls, label: np.ndarray, *, with_outline: bool = True) -> Sample:
         """Without the outline, only boundaries between two classes count."""
         stride = _stride(label)
         befores, afters = [], []

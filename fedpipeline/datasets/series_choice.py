@@ -201,7 +201,7 @@ def _same_places(one: Series, other: Series) -> bool:
     if (one.size, one.slices) != (other.size, other.slices):
         return False
     ends = [[(*frame.position, *frame.axes) for frame in (each.frames[0], each.frames[-1])] for each in (one, other)]
-    return bool(np.allclose(*ends, atol=0.1))
+    return bool(np.allclose(ends[0], ends[1], atol=0.1))
 
 
 def _without_copies(series: list[Series]) -> list[Series]:

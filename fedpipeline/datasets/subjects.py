@@ -100,7 +100,7 @@ class Subject:
         return found
 
     @cached_property
-    def as_tissues(self) -> "Subject":
+    def as_tissues(self) -> Subject:
         """A subject of structures, with their tissues as its classes."""
         return _Tissues(self)
 

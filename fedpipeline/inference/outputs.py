@@ -53,7 +53,7 @@ class Segmentation:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def failed(cls, case: str, error: InputError | MemoryError) -> "Segmentation":
+    def failed(cls, case: str, error: InputError | MemoryError) -> Segmentation:
         if isinstance(error, MemoryError):
             return cls(case, problem="it does not fit in this computer's memory. Crop or resample it.")
         return cls(case, problem=" ".join(str(error).splitlines()))
@@ -112,7 +112,7 @@ class Outputs:
     maps: Sequence[Path] = ()
 
     @classmethod
-    def beside(cls, mask: Path, scan: Source, task: Task, *, overlay: bool = False, maps: bool = False) -> "Outputs":
+    def beside(cls, mask: Path, scan: Source, task: Task, *, overlay: bool = False, maps: bool = False) -> Outputs:
         stem = without_suffix(mask.name)
         base = stem.removesuffix("_dseg")
         return cls(

@@ -17,12 +17,12 @@ from fedpipeline import __version__
 from fedpipeline.errors import InputError
 from fedpipeline.io.dicom_headers import read_dataset
 from fedpipeline.io.dicom_seg_frames import fill_frames
+from fedpipeline.io.segmentations import MAKER
 from fedpipeline.io.volume import RAS_TO_LPS, Volume
 from fedpipeline.storage import atomically, shortened
 from fedpipeline.tasks import Task
 from fedpipeline.tasks.classes import LabelClass, side_of
 
-MAKER = "fedpipeline"
 SERIES_NUMBER = 9000
 UTF_8 = "ISO_IR 192"
 # The standard wants these present, if empty. Anonymisers remove them.

@@ -40,7 +40,7 @@ class Label:
     smaller_wins: bool = True
 
     @classmethod
-    def read(cls, files: LabelFiles, task: Task, labelling: Labelling | None) -> "Label":
+    def read(cls, files: LabelFiles, task: Task, labelling: Labelling | None) -> Label:
         """Read the files as the site's `labelling` says, or else by the task's usual values.
 
         Where a label or its table names the values, the names count instead.
@@ -75,7 +75,7 @@ def read_label(source: Source) -> Volume:
 
 def read_layers(source: Source) -> list[Volume]:
     """Read maps of whole numbers from 0 to 65,535: one for an image, and one for each layer of a segmentation."""
-    layers = read_segmentation(source) if isinstance(source, Path) else None
+    layers: Sequence[Volume] | None = read_segmentation(source) if isinstance(source, Path) else None
     return [_in_whole_numbers(each) for each in layers or [read_volume(source)]]
 
 

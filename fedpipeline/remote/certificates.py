@@ -49,7 +49,7 @@ class Credentials:
             return f"a certificate or key in {self.folder} cannot be read ({error})"
         try:
             certificate.verify_directly_issued_by(root)
-        except (ValueError, InvalidSignature):
+        except ValueError, InvalidSignature:
             return f"{self.certificate} was issued by another federation than {self.root}"
         if key.public_key() != certificate.public_key():
             return f"{self.key} does not belong to {self.certificate}"

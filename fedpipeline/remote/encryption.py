@@ -84,7 +84,7 @@ class EncryptedAverage(FedAvg):
             try:
                 if {key: part.size() for key, part in _as_vectors(reply.models[name], self.keys).items()} != due:
                     return "its weights have the wrong names or shapes"
-            except (ValueError, RuntimeError, TypeError):
+            except ValueError, RuntimeError, TypeError:
                 return "its weights are not encrypted"
         return None
 

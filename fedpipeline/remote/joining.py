@@ -101,7 +101,7 @@ class _Ready:
         return hello_of(self.settings, self.cohort, summary)
 
     @classmethod
-    def of(cls, kit: AnyPath, data: AnyPath | None, progress: Progress, threads: int | None = None) -> "_Ready":
+    def of(cls, kit: AnyPath, data: AnyPath | None, progress: Progress, threads: int | None = None) -> _Ready:
         own = Kit.read(Path(kit), server=False)
         [(name, site)] = own.settings.sites.items()
         if data is not None:

@@ -76,7 +76,7 @@ class Member:
         try:
             answer = Answer(order=order.id, samples=reply.samples, scores=reply.scores, seconds=reply.seconds)
             return answer, self.cipher.encrypt(reply.models) if self.cipher and reply.models else reply.models
-        except (ValidationError, InputError):
+        except ValidationError, InputError:
             self.progress.note(f"This site's update in round {order.round} is not finite, and is withheld.")
             return Answer(order=order.id, failure="unusable update"), {}
 

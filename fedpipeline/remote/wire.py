@@ -3,7 +3,7 @@
 No field of a site's message can hold free text, so no path, subject name or traceback can leave by mistake.
 """
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import safetensors.torch
 import torch
@@ -114,9 +114,6 @@ class FromServer(RootModel[Annotated[Welcome | Signal | Order, Field(discriminat
     pass
 
 
-Side = TypeVar("Side", FromSite, FromServer)
-
-
 def encode(header: Header, models: Models | None = None) -> bytes:
     tensors = {
         f"{name}/{key}": tensor.detach().cpu().contiguous()
@@ -127,7 +124,7 @@ def encode(header: Header, models: Models | None = None) -> bytes:
     return safetensors.torch.save(tensors | {HEADER: torch.frombuffer(text, dtype=torch.uint8)})
 
 
-def decode(payload: bytes, side: type[Side]) -> tuple[Any, Models]:
+def decode[Side: (FromSite, FromServer)](payload: bytes, side: type[Side]) -> tuple[Any, Models]:
     """The header and the models. Nothing in a message is ever run."""
     try:
         tensors = safetensors.torch.load(bytes(payload))

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from filelock import FileLock, Timeout
 
@@ -148,10 +148,7 @@ class RunFolder:
         return None
 
 
-Folder = TypeVar("Folder", bound=RunFolder)
-
-
-def folder_for(
+def folder_for[Folder: RunFolder](
     kind: Callable[[Path], Folder],
     out: AnyPath | None,
     name: str,

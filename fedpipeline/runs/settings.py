@@ -67,7 +67,7 @@ Placement = Literal["none", "shared", "local"]
 class _WithCodes(yaml.SafeDumper):
     r"""Writes a tab in a name by its code, since a federation file reads "\t" as a part of a Windows path."""
 
-    ESCAPE_REPLACEMENTS = {'"': '"', "\\": "\\"}  # noqa: RUF012
+    ESCAPE_REPLACEMENTS = {'"': '"', "\\": "\\"}  # type: ignore[misc]  # noqa: RUF012
 
 
 class Section(BaseModel):

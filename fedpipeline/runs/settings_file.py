@@ -36,7 +36,7 @@ class _AsTyped(yaml.SafeLoader):
         self.sizes: dict[yaml.Node | None, int] = {}
 
     @property
-    def ESCAPE_REPLACEMENTS(self) -> Mapping[str, str]:  # type: ignore[override]
+    def ESCAPE_REPLACEMENTS(self) -> Mapping[str, str]:  # type: ignore[override, misc]
         r"""In double quotes, a backslash that starts no character's code stays, so that "scans\north" is a path."""
         following = self.prefix(9)
         return yaml.SafeLoader.ESCAPE_REPLACEMENTS if ESCAPE.match(following) else {following[0]: f"\\{following[0]}"}

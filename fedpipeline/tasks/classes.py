@@ -89,7 +89,7 @@ class LabelClass:
     tissue: str | None = None
 
     @classmethod
-    def named(cls, name: str, value: int) -> "LabelClass":
+    def named(cls, name: str, value: int) -> LabelClass:
         """The class that a user's own name describes."""
         plain = "".join(_without_side(name))
         if is_lesion(name):

@@ -142,16 +142,16 @@ class Task:
         return {name: fixed.get(name) or LabelClass.named(name, value) for value, name in enumerate(self.classes, 1)}
 
     @cached_property
-    def tissues(self) -> "Task | None":
+    def tissues(self) -> Task | None:
         """For a task of structures, the same with their tissues as its classes."""
         return self._with_classes(self.tissue_classes)
 
     @cached_property
-    def structures(self) -> "Task | None":
+    def structures(self) -> Task | None:
         """For such a task of tissues, the same with their structures as its classes."""
         return self._with_classes(self.structure_classes)
 
-    def _with_classes(self, other: Sequence[LabelClass]) -> "Task | None":
+    def _with_classes(self, other: Sequence[LabelClass]) -> Task | None:
         if not other or other is self.fixed_classes:
             return None
         return replace(self, classes=[each.name for each in other], fixed_classes=other, unlearned=())

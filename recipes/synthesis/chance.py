@@ -1,13 +1,10 @@
 """The random choices that a scan is made of."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
 
 import numpy as np
 
 from fedpipeline.preprocessing.resampling import resample
-
-Option = TypeVar("Option")
 
 
 class Chance:
@@ -22,7 +19,7 @@ class Chance:
     def between(self, low: float, high: float) -> float:
         return float(self.random.uniform(low, high))
 
-    def pick(self, weights: Mapping[Option, float]) -> Option:
+    def pick[Option](self, weights: Mapping[Option, float]) -> Option:
         shares = np.array(list(weights.values()))
         return list(weights)[self.random.choice(len(shares), p=shares / shares.sum())]
 

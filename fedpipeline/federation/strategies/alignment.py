@@ -19,7 +19,7 @@ class Alignment:
     places: list[dict[str, Tensor]]
 
     @classmethod
-    def identity(cls, layers: Sequence[Layer], weights: Weights, sites: int) -> "Alignment":
+    def identity(cls, layers: Sequence[Layer], weights: Weights, sites: int) -> Alignment:
         widths = {layer.output: len(kernel_of(layer, weights)) for layer in layers if layer.output}
         return cls(widths, [{group: torch.arange(width) for group, width in widths.items()} for _ in range(sites)])
 
