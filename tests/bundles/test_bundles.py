@@ -82,7 +82,7 @@ def test_the_stroke_bundle_trains_on_demo_data_and_then_infers_and_evaluates(sma
     with pytest.raises(RuntimeError) as refusal:
         monai.bundle.run("inference", config_file=str(shipped / "configs/inference.json"))
     assert isinstance(refusal.value.__cause__, InputError)
-    monai.bundle.run("training", config_file=str(shipped / "configs/train.json"), epochs=1, steps=5)
+    monai.bundle.run("training", config_file=str(shipped / "configs/train.json"), epochs=2, steps=25)
     capsys.readouterr()
     monai.bundle.run("evaluate", config_file=str(trained / "configs/evaluate.json"))
     assert '"rule_dice": 0.' in capsys.readouterr().out
@@ -138,7 +138,8 @@ def test_monais_own_checks_pass(name, stored, run, stroke_run, custom_run, tmp_p
 def test_an_unmodified_monai_algo_trains_and_evaluates(name, tmp_path):
     data = {"dataset_dir": str((make_stroke_site if name == "sumnet_fantom" else make_site)(tmp_path, [1, 2]))}
     score = "whole_dice" if name == "sumnet_fantom" else "dice_wm"
-    algo = MonaiAlgo(str(shipped_bundle(name)), train_kwargs=data | {"steps": 15}, eval_kwargs=dict(data))
+    steps = 60 if name == "threshnet" else 15
+    algo = MonaiAlgo(str(shipped_bundle(name)), train_kwargs=data | {"steps": steps}, eval_kwargs=dict(data))
     algo.initialize()
     weights = Bundle(shipped_bundle(name)).network().state_dict()
     before = algo.evaluate(ExchangeObject(weights=weights)).metrics[score]

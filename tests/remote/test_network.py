@@ -177,10 +177,10 @@ def test_wrong_kits_are_refused_with_the_cause_and_ctrl_c_leaves_nothing(stroke_
 
 def test_a_site_added_later_joins_a_run_that_fine_tunes_with_the_median(stroke_run, stroke_file, tmp_path, start):
     folder, port = stroke_file.parent / "south", free_port()
-    text = f"start_from: {stroke_run.path}\nstrategy: median\nrounds: 12\nsteps: 1\nfirst_epochs: 1\nsites:\n"
+    text = f"start_from: {stroke_run.path}\nstrategy: median\nrounds: 6\nsteps: 1\nfirst_epochs: 1\nsites:\n"
     kit, *kits = provision(tmp_path, text := text + "".join(f"  {name}: {folder}\n" for name in "abc"), port=port)
     server, sites = start("server", "serve", kit), [start(each.name, "join", each) for each in kits]
-    server.await_output("round 1/12")
+    server.await_output("round 1/6")
     server.kill()
     sites.append(start("d", "join", provision(tmp_path, f"{text}  d: {folder}\n", port=port)[-1]))
     server.start()

@@ -150,7 +150,7 @@ def test_overwrite_replaces_a_run_and_keeps_the_users_files(run, tmp_path, cli):
 
 def test_one_site_with_one_subject_trains_the_paper_preset(tmp_path, cli):
     case, file = tmp_path / "01", tmp_path / "paper.yaml"
-    for ending, voxels in zip(("T1w", "seg"), phantom(shape=(22, 14, 22)), strict=True):
+    for ending, voxels in zip(("T1w", "seg"), phantom(shape=(28, 18, 28)), strict=True):
         save(case / f"01_{ending}.nii.gz", voxels)
     file.write_text("preset: paper\nrounds: 1\nlocal_epochs: 1\nsteps: 1\n")
     done = cli("run-federation", file, "--site", f"only={case}", "--out", tmp_path / "run")

@@ -28,7 +28,7 @@ def losses_of(bundle):
     return losses
 
 
-@pytest.mark.parametrize(("name", "steps"), [("threshnet", 40), ("refiner", 12)])
+@pytest.mark.parametrize(("name", "steps"), [("threshnet", 24), ("refiner", 12)])
 def test_the_paper_presets_loss_falls(cohort, name, steps):
     losses = losses_of(Bundle.shipped(name, "paper").having(cohort=cohort, steps=steps, patch=24))
     assert np.mean(losses[-4:]) < 0.8 * np.mean(losses[:4])
