@@ -8,9 +8,11 @@ from pathlib import Path
 
 from fedpipeline.datasets.cases import Case, any_file, case_name
 from fedpipeline.datasets.file_names import LABEL, subject_in
+from fedpipeline.errors import InputError
 from fedpipeline.io.dicom_series import Series
 from fedpipeline.io.segmentations import SegHeader, seg_header
 from fedpipeline.io.tissue_labels import drawable_classes
+from fedpipeline.io.volume import Source, digest_of_voxels, read_volume
 from fedpipeline.tasks import Task
 from fedpipeline.tasks.classes import class_meant
 
@@ -27,10 +29,21 @@ def with_segmentations(cases: Sequence[Case], files: Sequence[Path], folder: Pat
         header = seg_header(path) or SegHeader(frozenset(), {}, is_ours=False)
         found[_owner(path, header, cases, folder)][path] = header
     for name, segs in found.items():
-        if not (case := by_name.get(name, Case(name, {}))).labelled:
-            others = {path: header for path, header in segs.items() if not header.is_ours}
+        case = by_name.get(name, Case(name, {}))
+        others = {path: header for path, header in segs.items() if not header.is_ours}
+        if others and LABEL in case.files and all(map(_is_our_unedited_mask, case.files[LABEL])):
+            case = replace(case, files={role: each for role, each in case.files.items() if role != LABEL})
+        if not case.labelled:
             by_name[name] = replace(case, files={**case.files, **_by_role(others or segs, task)})
     return list(by_name.values())
+
+
+def _is_our_unedited_mask(label: Source) -> bool:
+    try:
+        mask = read_volume(label)
+    except InputError:  # reading it as a label will name it
+        return False
+    return bool(mask.stamp) and digest_of_voxels(mask.voxels) in mask.stamp
 
 
 def _by_role(segs: Mapping[Path, SegHeader], task: Task) -> dict[str, list[Path]]:

@@ -96,7 +96,7 @@ def channel_words(channel: str, channels: Iterable[str] = ()) -> str:
 def person_in(case: str) -> str:
     """A case's name without its session, visit or run, and without all that follows a BIDS name's subject."""
     case = re.sub(r"((?:^|_)sub-[^_]+)_[a-z]+-.*|_(?:rec|ce|echo|part|desc|space)-.*", r"\1", case)
-    case = re.sub(r"^(sub-[^_]+)_(?:T1w|T2w|FLAIR|UNIT1)$", r"\1", case)
+    case = re.sub(r"^(sub-[^_]+)_(?:T1w|T2w|FLAIR|UNIT1|acq|rec|desc)$", r"\1", case)
     return re.sub(r"[-_](ses|session|visit|run|acq)([-_]\w|\d).*", "", case, flags=re.IGNORECASE)
 
 

@@ -32,6 +32,7 @@ def words_in(text: str) -> str:
     """Lower-case words without accents, between single spaces."""
     plain = unicodedata.normalize("NFC", re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.lower())))
     plain = re.sub(r"(?<![a-z])(c|gd|km)-$", "pre", plain)  # the opposite of "C+"
+    plain = re.sub(r"(?<![a-z0-9])(w/(?![a-z]| ?o)\s*$|c/c(?![a-z]))", "post", plain)  # "with", "con contraste"
     return re.sub(r"(?:[^\w+]|_)+", " ", plain.replace("t2*", "t2star ")).strip()
 
 
@@ -67,6 +68,9 @@ def _by_acquisition(series: Series, by_description: str | None) -> str | None:
     too_short_for_spin_echo = 0 < acquisition.echo < 6
     if "SE" not in acquisition.techniques and ("GR" in acquisition.techniques or too_short_for_spin_echo):
         timed = _of_gradient_echo(acquisition, by_description, is_uniform=is_uniform(series))
+        is_mprage = acquisition.inversion <= 1600 and re.search("mp ?rage", words_in(series.description))
+        if timed == "inversion" and is_mprage:
+            timed = T1.name  # at 7 T a plain MPRAGE is repeated as slowly as an MP2RAGE
     else:
         timed = _of_spin_echo(acquisition, by_description)
     weighting = WEIGHTINGS.get(acquisition.weighting)
@@ -86,11 +90,13 @@ def _of_gradient_echo(acquisition: Acquisition, by_description: str | None, *, i
         return T1.name
     if acquisition.angiography:
         return "angio"
-    if acquisition.echo >= 13:
+    is_steep_t1 = by_description == T1.name and acquisition.flip_angle >= 25 and repetition < 60  # as at a low field
+    if acquisition.echo >= 13 and not is_steep_t1:
         return "t2star" if by_description in ANATOMICAL else None
     is_unspoiled = "SS" in techniques and techniques.isdisjoint({"SP", "MP", "IR"})
     # GE calls its spoiled scans a steady state too, but their flip angles are small.
-    if (acquisition.flip_angle >= 30 and 0 < repetition < 12) or (is_unspoiled and not 0 < acquisition.flip_angle < 30):
+    is_steep = acquisition.flip_angle >= 30 and 0 < repetition < 12 and "SP" not in techniques
+    if is_steep or (is_unspoiled and not 0 < acquisition.flip_angle < 30):
         return "balanced" if by_description in ANATOMICAL and repetition < 15 else None
     return T1.name if by_description is None and not techniques.isdisjoint({"MP", "IR"}) else None
 
@@ -112,7 +118,7 @@ def _of_spin_echo(acquisition: Acquisition, by_description: str | None) -> str |
 
 
 def is_survey(series: Series) -> bool:
-    named = re.search(SURVEY, words_in(series.description))
+    named = re.search(SURVEY, text := words_in(series.description)) and "stereota" not in text  # a surgeon's fine T1
     return series.slices < FEWEST_SLICES or "LOCALIZER" in series.kinds or bool(named)
 
 

@@ -5,10 +5,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
+from math import dist
 from pathlib import Path
 
 from fedpipeline.datasets.file_names import SORTING_FOLDERS
 from fedpipeline.datasets.series_choice import UNFIT, by_role
+from fedpipeline.datasets.series_kinds import is_survey
 from fedpipeline.io.dicom_pixels import are_copies
 from fedpipeline.io.dicom_series import Series
 from fedpipeline.tasks import Task
@@ -82,7 +85,27 @@ def _visits(series: Sequence[Series]) -> dict[Visit, list[Series]]:
     visits = defaultdict(list)
     for each in series:
         visits[*each.study, each.when[0] if len(dates[each.study] - {""}) > 1 else ""].append(each)
-    return visits
+    return {(*key, place): each for key, visit in visits.items() for place, each in _by_patients_folder(visit).items()}
+
+
+def _by_patients_folder(visit: list[Series]) -> dict[str, list[Series]]:
+    """Folders that each hold another volume under one Series Number are two examinations, whatever the IDs say."""
+    common = os.path.commonpath({each.folder for each in visit})
+    folders, numbered = defaultdict(list), defaultdict(list)
+    for each in visit:
+        folders[folder := "".join(each.folder.relative_to(common).parts[:1])].append(each)
+        if not is_survey(each):
+            numbered[each.number, each.acquisition.echo, each.b_value].append((folder, each))
+    rivals = (pair for alike in numbered.values() for pair in combinations(alike, 2))
+    apart = "" not in folders and any(
+        here != there and one.number != "0" and one.uid != other.uid and not _same_start(one, other)
+        for (here, one), (there, other) in rivals
+    )
+    return folders if apart else {"": visit}
+
+
+def _same_start(one: Series, other: Series) -> bool:
+    return dist(one.frames[0].position, other.frames[0].position) < 0.1
 
 
 def _without_second_exports(series: Sequence[Series]) -> list[Series]:

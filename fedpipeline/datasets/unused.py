@@ -19,7 +19,7 @@ from fedpipeline.datasets.file_names import (
     person_in,
     stem,
 )
-from fedpipeline.datasets.listing import Listing, Unread
+from fedpipeline.datasets.listing import OTHER_ARCHIVES, Listing, Unread
 from fedpipeline.datasets.series_kinds import has_contrast, is_magnitude, is_survey, sequence_of_series
 from fedpipeline.io.annotations import tag_of
 from fedpipeline.io.archives import ZippedFile
@@ -119,8 +119,11 @@ class _Patients:
         self.cases_under = Counter[Path]()
         self.named_in_files: set[Path] = set()  # the folders whose scans' own names tell their subjects apart
         self.scan_folders: set[Path] = set()
+        self.in_zips: dict[Path, set[str]] = defaultdict(set)  # the names of the folders that hold its cases' scans
         for case in cases:
             scans = [each for role, sources in case.files.items() if not role.startswith(LABEL) for each in sources]
+            for zipped in (each for each in map(path_of, scans) if isinstance(each, ZippedFile)):
+                self.in_zips[zipped.archive].update(zipped.relative_to(zipped.archive).parts[:-1])
             folders = set(map(_folder_of, scans))
             self.scan_folders |= folders
             self.cases_under.update({above for each in folders for above in (each, *each.parents)})
@@ -145,7 +148,13 @@ class _Patients:
             return f"{folder_name(path.parent)}_DICOMDIR" if unread.may_be_scan else None
         if isinstance(path, ZippedFile):
             if self.cases_under[path.archive.with_suffix("")]:
-                return None
+                # An image or an archive in it is another patient's if it is numbered as the folder of a case is.
+                if not (image_suffix(path) or path.suffix.lower() in OTHER_ARCHIVES):
+                    return None
+                inner = self.in_zips[path.archive]
+                names = (*path.relative_to(path.archive).parts[:-1], _subject(path))
+                shapes = {_shape(name) for name in inner if re.search(r"\d", name)}
+                return next((name for name in names if name not in inner and _shape(name) in shapes), None)
             path = path.archive
         folders = [each for each in (*path.parents[::-1], path) if self.root in each.parents and each.is_dir()]
         bare = [each for each in folders if not self.cases_under[each] and naming_parts(Path(each.name))]

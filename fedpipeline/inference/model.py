@@ -41,9 +41,9 @@ class Model:
         self.batch = 32 if "CUDAExecutionProvider" in self.session.get_providers() else 2
 
     def predict(self, scans: Sequence[Volume], sequence: str, pool: Executor) -> Prediction:
-        image, geometry = conform(scans, self.task)
+        image, geometry = conform(scans, self.task, pool.map)
         probabilities = self.probabilities(image, pool)
-        mask = restore(probabilities, geometry, self.task.mask_values)
+        mask = restore(probabilities, geometry, self.task.mask_values, pool.map)
         return Prediction(self.task, scans[0], sequence, image, geometry, probabilities, mask)
 
     def probabilities(self, image: np.ndarray, pool: Executor) -> ClassMaps:

@@ -15,10 +15,10 @@ from fedpipeline.errors import InputError
 from fedpipeline.inference.marks import SideFile, map_note, mark_of_map, mark_of_overlay, mark_of_seg, mark_seg
 from fedpipeline.inference.measurements import measure
 from fedpipeline.inference.quality import quality_problem
-from fedpipeline.inference.stamps import Earlier, Stamp, digest_of_voxels, write_stamped
+from fedpipeline.inference.stamps import Earlier, Stamp, write_stamped
 from fedpipeline.io.dicom_series import Series
 from fedpipeline.io.labels import note_of, read_label
-from fedpipeline.io.volume import Source, Volume, as_nifti, without_suffix, write_volume
+from fedpipeline.io.volume import Source, Volume, as_nifti, digest_of_voxels, without_suffix, write_volume
 from fedpipeline.preprocessing.class_maps import ClassMaps
 from fedpipeline.preprocessing.conform import Geometry, restore_map
 from fedpipeline.storage import shortened

@@ -18,12 +18,14 @@ from nibabel.filebasedimages import FileBasedImage
 from fedpipeline import __version__
 from fedpipeline.errors import InputError
 from fedpipeline.io.dicom_series import Series
+from fedpipeline.io.diffusion import bval_of
 from fedpipeline.io.mgh_comments import add_comment, read_comment
 from fedpipeline.io.volume import (
     ITK_SUFFIXES,
     STAMP_KEY,
     Source,
     Volume,
+    digest_of_voxels,
     files_of,
     image_suffix,
     read_volume,
@@ -57,6 +59,7 @@ class Stamp:
             return cls(content, content, model)
         files = [path for scan in scans for path in files_of(scan)]
         units = [sidecar(scan) for scan in scans if isinstance(scan, Path) and sidecar(scan).is_file()]
+        units += [bval for scan in scans if isinstance(scan, Path) and (bval := bval_of(scan))]
         # One enhanced file holds all echoes of a series, so its digest does not tell which was taken.
         parts = [scan.handle for scan in scans if isinstance(scan, Series) and scan.part]
         try:
@@ -163,10 +166,6 @@ def digest_of_bytes(content: bytes | memoryview) -> str:
 
 def digest_of_model(paths: Iterable[Path]) -> str:
     return _digest([__version__.encode(), digest_of_files(paths).encode()])
-
-
-def digest_of_voxels(voxels: np.ndarray) -> str:
-    return _digest([np.ascontiguousarray(voxels.T, np.uint8).data])
 
 
 def _digest(parts: Iterable[bytes | memoryview]) -> str:

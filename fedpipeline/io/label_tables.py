@@ -11,7 +11,7 @@ from typing import Self
 from fedpipeline.errors import InputError
 from fedpipeline.io.tissue_labels import drawable_classes
 from fedpipeline.io.volume import without_suffix
-from fedpipeline.tasks import Task
+from fedpipeline.tasks import SHIPPED_TASK, Task
 from fedpipeline.tasks.classes import class_meant
 from fedpipeline.tasks.labellings import BACKGROUND, Values, agrees_with
 from fedpipeline.tasks.structures import OUTER_CSF
@@ -40,9 +40,12 @@ class LabelTable:
         *entities, suffix = (stem := without_suffix(label.name).lower()).split("_")
         if suffix in MASK_SUFFIXES or not label.is_file():
             return None
+        is_named_as_ours = suffix == "dseg" and not re.search(r"_desc-(?!structures_)", stem)
         for folder in label.parents:
             tables = {path: path.stem.lower().split("_") for path in folder.glob("*dseg.tsv", case_sensitive=False)}
             fitting = [path for path, parts in tables.items() if set(parts) <= {*entities, "dseg"}]
+            if not is_named_as_ours:  # the tables that `segment` wrote speak of its masks alone
+                fitting = [path for path in fitting if not _is_ours(path)]
             if fitting:
                 return cls.read(max(sorted(fitting), key=lambda path: len(tables[path])))
             is_subjects = stem.startswith(f"{folder.name.lower()}_") or (folder == label.parent and stem in BARE_NAMES)
@@ -103,6 +106,15 @@ class LabelTable:
             # Among structures, as in FreeSurfer's table, "CSF" is the fluid outside the ventricles.
             return {value: OUTER_CSF if name == "csf" else name for value, name in meanings.items()}
         return meanings
+
+
+def _is_ours(path: Path) -> bool:
+    """Whether it is, to the letter, the table of tissues that `segment` writes."""
+    rows = [f"{each.value}\t{each.title}\t#{bytes(each.colour).hex()}" for each in SHIPPED_TASK.tissue_classes]
+    try:
+        return path.stat().st_size < 256 and path.read_text("utf-8").splitlines() == ["index\tname\tcolor", *rows]
+    except OSError, ValueError:  # reading it as a table will name it
+        return False
 
 
 def _counts_from_one(stated: Values, task: Task) -> bool:

@@ -1,5 +1,6 @@
 """Reading and writing 3-D images. A `Volume` that exists is valid."""
 
+import hashlib
 import math
 import zlib
 from collections.abc import Iterator, Mapping
@@ -93,6 +94,11 @@ def files_of(source: Source) -> list[Path]:
     if image_suffix(source) in (".hdr", ".img"):
         return [Path(str(part.filename)) for part in nib.Nifti1Pair.filespec_to_file_map(source).values()]
     return [source]
+
+
+def digest_of_voxels(voxels: np.ndarray) -> str:
+    """What a mask's stamp records of it."""
+    return hashlib.sha256(np.ascontiguousarray(voxels.T, np.uint8).data).hexdigest()[:16]
 
 
 def path_of(source: Source) -> Path:

@@ -10,6 +10,7 @@ from nibabel import orientations
 
 from fedpipeline.errors import InputError
 from fedpipeline.io.volume import Volume
+from fedpipeline.preprocessing.class_maps import Map
 from fedpipeline.preprocessing.intensities import foreground
 from fedpipeline.preprocessing.onnx_session import session
 from fedpipeline.preprocessing.resampling import bounding_box, resample, sides
@@ -41,7 +42,7 @@ class Brain:
     extracted: bool = False
 
 
-def find_brain(scan: Volume, task: Task) -> Brain:
+def find_brain(scan: Volume, task: Task, map_: Map = map) -> Brain:
     """The brain or, where the task keeps the skull or takes a part of a head, all that the scan shows."""
     (shortest, longest), least_head = task.checks.extent_mm, task.checks.least_head_mm
     filled, background = foreground(scan.voxels)
@@ -63,7 +64,7 @@ def find_brain(scan: Volume, task: Task) -> Brain:
 
     coarse = normalised(_coarse_copy(scan.voxels[box], filled[box], background, np.round(extent / VOXEL_MM)))
     mask = np.zeros_like(filled)
-    _mark_positive(mask[box], _logits(coarse, orientations.io_orientation(scan.affine)))
+    _mark_positive(mask[box], _logits(coarse, orientations.io_orientation(scan.affine), map_))
     inside = 0
     for marked, voxels, kept in zip(mask.T, scan.voxels.T, filled.T, strict=True):
         marked &= np.isfinite(voxels)
@@ -126,19 +127,21 @@ def _dark_share(scan: Volume, filled: np.ndarray) -> float:
     return float(np.mean(sample < 0.15 * bright))
 
 
-def _logits(coarse: np.ndarray, orientation: np.ndarray) -> np.ndarray:
+def _logits(coarse: np.ndarray, orientation: np.ndarray, map_: Map) -> np.ndarray:
     """The network's mean logits for the head and its mirror image.
 
     They are positive in the largest connected component of its answer, with the holes filled, and nowhere else.
     What hangs on it by a thin bridge is left out.
     """
-    from scipy import ndimage  # a fifth of a second that stripped scans need not wait
-
     ras = orientations.apply_orientation(coarse, orientation)
     spare = [2 * AIR + -(size + 2 * AIR) % STRIDE for size in ras.shape]
     padding = [(each // 2, each - each // 2) for each in spare]
     padded = np.pad(ras, padding)[None, None]
-    plain, mirrored = (_network().run(None, {"image": each.copy()})[0][0, 0] for each in (padded, padded[:, :, ::-1]))
+    network = _network()
+    answers = map_(lambda each: network.run(None, {"image": each.copy()})[0][0, 0], (padded, padded[:, :, ::-1]))
+    from scipy import ndimage  # a fifth of a second that stripped scans need not wait
+
+    plain, mirrored = answers
     inner = tuple(slice(before, before + size) for (before, _), size in zip(padding, ras.shape, strict=True))
     logits = (plain + mirrored[::-1])[inner] / 2
     pieces, count = ndimage.label(ndimage.binary_erosion(logits > 0, iterations=BRIDGE, border_value=1))

@@ -64,11 +64,12 @@ class ClassMaps:
         sample[0] = 1 - sample.sum(0)
         return sample
 
-    def most_likely(self, shape: tuple[int, ...]) -> np.ndarray:
+    def most_likely(self, shape: tuple[int, ...], map_: Map = map) -> np.ndarray:
         """The output channel with the highest probability at each voxel, after resampling to `shape`."""
         reaches = [part and reach_of(part.box, self.shape, shape) for part in self.parts]
         winner = np.zeros(shape, np.uint8)
-        for start in range(0, shape[0], ROWS):
+
+        def decide(start: int) -> None:
             won = winner[start : start + ROWS]
             best, background = np.zeros(won.shape, np.float32), np.ones(won.shape, np.float32)
             for channel, (part, reach) in enumerate(zip(self.parts, reaches, strict=True), 1):
@@ -82,6 +83,8 @@ class ClassMaps:
                 np.maximum(best[place], values, out=best[place])
                 background[place] -= values
             won *= best > background
+
+        list(map_(decide, range(0, shape[0], ROWS)))
         return winner
 
 

@@ -12,7 +12,7 @@ from nibabel import orientations
 from fedpipeline.errors import InputError
 from fedpipeline.io.volume import Volume
 from fedpipeline.preprocessing.brain_extraction import find_brain
-from fedpipeline.preprocessing.class_maps import ClassMaps
+from fedpipeline.preprocessing.class_maps import ClassMaps, Map
 from fedpipeline.preprocessing.common_grid import on_first_grid
 from fedpipeline.preprocessing.intensities import scale_for_network, scale_t1
 from fedpipeline.preprocessing.resampling import Box, bounding_box, resample, sides
@@ -62,15 +62,16 @@ class Geometry:
         return voxels
 
 
-def conform(scans: Sequence[Volume], task: Task) -> tuple[np.ndarray, Geometry]:
+def conform(scans: Sequence[Volume], task: Task, map_: Map = map) -> tuple[np.ndarray, Geometry]:
     """Turn a case's sequences to RAS, strip and crop them to the brain, and even out their scales.
 
     The result is float32 (channel, X, Y, Z), with 0 for background. The first sequence gives the grid.
+    Pass a pool's `map` to strip a head on two cores.
     """
     scan = scans[0]
     orientation = orientations.io_orientation(scan.affine)
     along_ras = np.argsort(orientation[:, 0])
-    spacing, found = scan.spacing[along_ras], find_brain(scan, task)
+    spacing, found = scan.spacing[along_ras], find_brain(scan, task, map_)
     brain = orientations.apply_orientation(found.mask, orientation)
     box = bounding_box(brain, MARGIN)
     shape = conformed_shape(box, spacing, task)
@@ -112,12 +113,14 @@ def conform_label(label: np.ndarray, geometry: Geometry) -> np.ndarray:
     return ClassMaps.of_label(cropped).most_likely(geometry.shape)
 
 
-def restore(probabilities: ClassMaps, geometry: Geometry, values: np.ndarray | None = None) -> np.ndarray:
+def restore(
+    probabilities: ClassMaps, geometry: Geometry, values: np.ndarray | None = None, map_: Map = map
+) -> np.ndarray:
     """Turn conformed probabilities into a uint8 mask on the scan's own grid.
 
     It holds each class's entry of `values`, or else its output channel.
     """
-    winners = probabilities.most_likely(tuple(sides(geometry.box)))
+    winners = probabilities.most_likely(tuple(sides(geometry.box)), map_)
     return geometry.uncrop(winners if values is None else values[winners])
 
 

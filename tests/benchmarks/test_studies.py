@@ -76,10 +76,10 @@ def test_a_slice_without_white_matter_counts_over_voxels_only():
 
 def test_the_tissue_tables_are_made_and_then_reused(ibsr, tmp_path, rows_of):
     arguments, page = (ibsr, tmp_path / "out", "--seeds", 0, "--rounds", 1), tmp_path / "page.md"
-    rows = rows_of(threshnet, *arguments)
+    rows = rows_of(threshnet, *arguments, "--splits", "slice")
     assert [round(float(size), 1) for size in rows[3][1:]] == [5.4, 8.6]
     assert [row[5] for row in rows if row[1] == "*the paper's*"][2::3] == ["*0.937*", "*0.940*"]
-    assert [row[1] for row in rows].count("with the refiner, federated") == 4
+    assert [row[1] for row in rows].count("with the refiner, federated") == 2
 
     stages = {row[0]: row for row in rows_of(first_stage, *arguments)}
     assert stages["blank masks"][1] == "0.00 / 0.00 / 0.00"
