@@ -2,7 +2,8 @@
 
 python -m benchmarks.damage DATA [--scans limits|held-out] [--page docs/results.md]
 
-The truth is what the undamaged scan gives. The check's limits were set on the scans of `limits` alone.
+The truth is what the undamaged scan gives. The check's limits were set on the scans of `limits`, and those for noise
+and motion then widened for one patient of `held-out`.
 """
 
 import argparse

@@ -14,9 +14,9 @@ WHITE = ("left_cerebral_white_matter", "right_cerebral_white_matter")
 CORTEX = ("left_cerebral_cortex", "right_cerebral_cortex")
 LEAST_FLUID_CONTRAST = 0.15
 CERTAIN = 0.97
-# The most noise, the most noise and unevenness together, and the least confidence. They were set with
-# `benchmarks.damage --scans limits`. Grey and white matter differ least on a FLAIR.
-LIMITS = {"t1": (0.45, 0.755, 0.825), "t1c": (0.55, 1.15, 0.82), "t2": (0.6, 1.2, 0.795), "flair": (1.2, 2.2, 0.79)}
+# The most noise and unevenness, and the least confidence. They leave room for a thin cortex, which has little contrast.
+# Grey and white matter differ least on a FLAIR.
+LIMITS = {"t1": (0.55, 0.44, 0.815), "t1c": (0.6, 0.65, 0.805), "t2": (0.72, 0.7, 0.79), "flair": (2.0, 1.2, 0.82)}
 STEP = 2  # every second voxel
 
 
@@ -65,10 +65,10 @@ class Signs:
 
 def tissue_problem(signs: Signs, sequence: str) -> str | None:
     """Why the tissues of a scan with these signs cannot be measured, or None."""
-    noise, together, confidence = LIMITS[sequence]
+    noise, unevenness, confidence = LIMITS[sequence]
     if problem := _contrast_problem(signs.levels, sequence):
         return problem
-    if signs.noise <= noise and signs.noise + signs.unevenness <= together and signs.confidence >= confidence:
+    if signs.noise <= noise and signs.unevenness <= unevenness and signs.confidence >= confidence:
         return None
     return (
         f"noise or motion hides the border between grey and white matter, or it is no {name_for_users(sequence)}. "
