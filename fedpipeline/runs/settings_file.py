@@ -35,8 +35,8 @@ class _AsTyped(yaml.SafeLoader):
         self.depth = self.values = 0
         self.sizes: dict[yaml.Node | None, int] = {}
 
-    @property
-    def ESCAPE_REPLACEMENTS(self) -> Mapping[str, str]:  # type: ignore[override, misc]
+    @property  # type: ignore[misc]
+    def ESCAPE_REPLACEMENTS(self) -> Mapping[str, str]:  # type: ignore[override]
         r"""In double quotes, a backslash that starts no character's code stays, so that "scans\north" is a path."""
         following = self.prefix(9)
         return yaml.SafeLoader.ESCAPE_REPLACEMENTS if ESCAPE.match(following) else {following[0]: f"\\{following[0]}"}
