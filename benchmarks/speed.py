@@ -61,9 +61,6 @@ class Speed:
             peer = None if case.startswith("head") else self._atropos(case)
             ratio = f"{peer.seconds / row[0].seconds:.1f}" if peer else ""
             lines.append([CASES[case], *map(cell, [*row, peer]), ratio])
-        many = partial(interfaces.segment, "command", self._input("sites", "many"), bundle, masks=MANY)
-        cost = self.ledger.cost("shipped many", many)
-        lines.append([f"{MANY} cases", cell(cost), "", "", "", "", f"{self._atropos_on_many() / cost.seconds:.1f}"])
         return table(["scan", *WAYS, LABEL, "Atropos", "× Atropos"], lines)
 
     def segmenting(self) -> str:
