@@ -9,7 +9,7 @@ import shutil
 import sys
 import tempfile
 import uuid
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -148,6 +148,18 @@ def write_private(path: Path, content: bytes) -> None:
     with atomically(path) as draft:
         draft.touch(0o600)
         draft.write_bytes(content)
+
+
+def digest_of_bytes(content: bytes | memoryview) -> str:
+    return digest_of_parts([content])
+
+
+def digest_of_parts(parts: Iterable[bytes | memoryview]) -> str:
+    """The short digest that stamps and marks hold. Only one part need be in memory at a time."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:16]
 
 
 def sha256_of(path: Path) -> bytes:

@@ -13,8 +13,9 @@ from typing import Self
 import numpy as np
 
 from fedpipeline.errors import InputError
-from fedpipeline.inference.stamps import digest_of_bytes, is_vacant
+from fedpipeline.inference.stamps import is_vacant
 from fedpipeline.io.volume import read_volume
+from fedpipeline.storage import digest_of_bytes
 
 MAP_NOTE = "probability of one class"
 OVERLAY_SOFTWARE = "fedpipeline overlay"
@@ -95,7 +96,7 @@ def mark_of_seg(path: Path) -> Mark | None:
             return mark
     import pydicom
 
-    from fedpipeline.io.dicom_seg import MAKER
+    from fedpipeline.io.segmentations import MAKER
 
     seg = pydicom.dcmread(path)
     ours = seg.Manufacturer == MAKER and str(seg.file_meta.ImplementationVersionName).startswith("highdicom")

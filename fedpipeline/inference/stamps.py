@@ -3,7 +3,6 @@
 A stamp holds digests alone, and so no name or path.
 """
 
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -32,7 +31,7 @@ from fedpipeline.io.volume import (
     write_volume,
 )
 from fedpipeline.preprocessing.intensities import sidecar
-from fedpipeline.storage import require_room_in, sha256_of
+from fedpipeline.storage import digest_of_parts, require_room_in, sha256_of
 
 MASK_ENDING = "_dseg.nii.gz"
 
@@ -55,7 +54,9 @@ class Stamp:
     def of(cls, scans: Sequence[Source], model: str = "") -> Self:
         if any(isinstance(scan, FileBasedImage) for scan in scans):
             images = map(read_volume, scans)
-            content = _digest(np.ascontiguousarray(part).data for each in images for part in (each.voxels, each.affine))
+            content = digest_of_parts(
+                np.ascontiguousarray(part).data for each in images for part in (each.voxels, each.affine)
+            )
             return cls(content, content, model)
         files = [path for scan in scans for path in files_of(scan)]
         units = [sidecar(scan) for scan in scans if isinstance(scan, Path) and sidecar(scan).is_file()]
@@ -64,7 +65,7 @@ class Stamp:
         parts = [scan.handle for scan in scans if isinstance(scan, Series) and scan.part]
         try:
             content = digest_of_files([*files, *units]) + "".join(parts)
-            return cls(_digest([os.fsencode(_place_of(scans[0]))]), content, model)
+            return cls(digest_of_parts([os.fsencode(_place_of(scans[0]))]), content, model)
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read ({error.strerror}). Check the file.") from error
 
@@ -153,23 +154,12 @@ def _reads_back(mask: Volume) -> bool:
 
 
 def digest_of_files(paths: Iterable[Path]) -> str:
-    return _digest(map(sha256_of, paths))
+    return digest_of_parts(map(sha256_of, paths))
 
 
 def digest_of_text(text: str) -> str:
-    return _digest([text.encode()])
-
-
-def digest_of_bytes(content: bytes | memoryview) -> str:
-    return _digest([content])
+    return digest_of_parts([text.encode()])
 
 
 def digest_of_model(paths: Iterable[Path]) -> str:
-    return _digest([__version__.encode(), digest_of_files(paths).encode()])
-
-
-def _digest(parts: Iterable[bytes | memoryview]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()[:16]
+    return digest_of_parts([__version__.encode(), digest_of_files(paths).encode()])

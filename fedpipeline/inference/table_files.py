@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from fedpipeline.inference.stamps import digest_of_bytes
-from fedpipeline.storage import atomically
+from fedpipeline.storage import atomically, digest_of_bytes
 
 DIGEST_ATTRIBUTE = "user.fedpipeline.digest"
 HEADER = r"case(,[^\sA-Z,]+)+,quality"

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fedpipeline.inference.stamps import is_vacant
+from fedpipeline.io.label_tables import table_text
 from fedpipeline.io.volume import without_suffix
 from fedpipeline.storage import write_text
 from fedpipeline.tasks import Task
@@ -14,9 +15,7 @@ def write_value_names(shared: Path, mask: Path, task: Task) -> Path | None:
     If it does not name the values as the mask means them, the mask gets a table of its own, which BIDS ranks higher.
     That table is returned.
     """
-    described = task.described.values()
-    rows = [f"{each.value}\t{each.title}\t#{bytes(each.colour).hex()}\n" for each in described]
-    text = "".join(["index\tname\tcolor\n", *rows])
+    described, text = task.described.values(), table_text(task)
     if is_vacant(shared):
         write_text(shared, text)
         return None

@@ -108,11 +108,17 @@ class LabelTable:
         return meanings
 
 
+def table_text(task: Task) -> str:
+    """The table that `segment` writes: each class's value, name and colour."""
+    rows = [f"{each.value}\t{each.title}\t#{bytes(each.colour).hex()}\n" for each in task.described.values()]
+    return "".join(["index\tname\tcolor\n", *rows])
+
+
 def _is_ours(path: Path) -> bool:
     """Whether it is, to the letter, the table of tissues that `segment` writes."""
-    rows = [f"{each.value}\t{each.title}\t#{bytes(each.colour).hex()}" for each in SHIPPED_TASK.tissue_classes]
+    lines = table_text(SHIPPED_TASK.tissues or SHIPPED_TASK).splitlines()
     try:
-        return path.stat().st_size < 256 and path.read_text("utf-8").splitlines() == ["index\tname\tcolor", *rows]
+        return path.stat().st_size < 256 and path.read_text("utf-8").splitlines() == lines
     except OSError, ValueError:  # reading it as a table will name it
         return False
 

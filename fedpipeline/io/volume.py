@@ -1,6 +1,5 @@
 """Reading and writing 3-D images. A `Volume` that exists is valid."""
 
-import hashlib
 import math
 import zlib
 from collections.abc import Iterator, Mapping
@@ -21,7 +20,7 @@ from fedpipeline.io.dicom_pixels import voxels_of
 from fedpipeline.io.dicom_series import Series
 from fedpipeline.io.diffusion import ComputedAdc, adc_of, bval_of, read_b_values, split_volumes, trace_of
 from fedpipeline.io.nibabel_writing import write_image
-from fedpipeline.storage import atomically
+from fedpipeline.storage import atomically, digest_of_bytes
 
 Source = Path | Series | ComputedAdc | FileBasedImage
 NIBABEL_SUFFIXES = (".nii.gz", ".nii", ".hdr", ".img", ".mgz")
@@ -98,7 +97,7 @@ def files_of(source: Source) -> list[Path]:
 
 def digest_of_voxels(voxels: np.ndarray) -> str:
     """What a mask's stamp records of it."""
-    return hashlib.sha256(np.ascontiguousarray(voxels.T, np.uint8).data).hexdigest()[:16]
+    return digest_of_bytes(np.ascontiguousarray(voxels.T, np.uint8).data)
 
 
 def path_of(source: Source) -> Path:
