@@ -131,4 +131,8 @@ def _grouped(paths: Iterable[Path], key: Callable[[Path], object]) -> list[list[
 
 def _best(paths: Iterable[Path], key: Callable[[Path], object], rank: Callable[[Path], Any]) -> list[Path]:
     """Among the paths of each `key`, all that have the lowest `rank`."""
-    return [path for group in _grouped(paths, key) for path in group if rank(path) == min(map(rank, group))]
+    best = []
+    for group in _grouped(paths, key):
+        lowest = min(map(rank, group))
+        best += [path for path in group if rank(path) == lowest]
+    return best

@@ -67,10 +67,7 @@ def _by_acquisition(series: Series, by_description: str | None) -> str | None:
     acquisition = series.acquisition
     too_short_for_spin_echo = 0 < acquisition.echo < 6
     if "SE" not in acquisition.techniques and ("GR" in acquisition.techniques or too_short_for_spin_echo):
-        timed = _of_gradient_echo(acquisition, by_description, is_uniform=is_uniform(series))
-        is_mprage = acquisition.inversion <= 1600 and re.search("mp ?rage", words_in(series.description))
-        if timed == "inversion" and is_mprage:
-            timed = T1.name  # at 7 T a plain MPRAGE is repeated as slowly as an MP2RAGE
+        timed = _of_gradient_echo(series, by_description)
     else:
         timed = _of_spin_echo(acquisition, by_description)
     weighting = WEIGHTINGS.get(acquisition.weighting)
@@ -79,13 +76,16 @@ def _by_acquisition(series: Series, by_description: str | None) -> str | None:
     return timed or (weighting if by_description in ANATOMICAL else None)
 
 
-def _of_gradient_echo(acquisition: Acquisition, by_description: str | None, *, is_uniform: bool) -> str | None:
+def _of_gradient_echo(series: Series, by_description: str | None) -> str | None:
     """A spoiled one without an inversion is left open, since a T1 and an angiogram are timed alike."""
+    acquisition = series.acquisition
     techniques, repetition, inversion = acquisition.techniques, acquisition.repetition, acquisition.inversion
-    if is_uniform:
+    if is_uniform(series):
         return T1.name
-    if inversion > 1600 or (inversion and repetition >= 4000):
+    if inversion > 1600:
         return "inversion"  # one of the two images that MP2RAGE's T1 is computed from
+    if inversion and repetition >= 4000:  # at 7 T a plain MPRAGE is repeated as slowly as an MP2RAGE
+        return T1.name if re.search("mp ?rage", words_in(series.description)) else "inversion"
     if inversion >= 300:
         return T1.name
     if acquisition.angiography:

@@ -2,15 +2,19 @@
 
 import io
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from fedpipeline.io.archives import first_bytes
 
 SUFFIXES = (".dcm", ".ima")
 SMALL_BYTES = 2**18
+_muting = Lock()  # the filters of `warnings` belong to the whole process
 # A file without a preamble starts with an early element of the group 0002 or 0008, in either byte order.
 BARE_START = re.compile(rb"[\x02\x08]\0[\0-\x20]\0(?:[A-Z]{2}|.\0\0\0)|\0\x08\0[\0-\x20][A-Z]{2}", re.DOTALL)
 KEYWORDS = """
@@ -80,6 +84,13 @@ def is_dicom(path: Path) -> bool:
         return True
     start = first_bytes(path, 132)
     return start[128:] == b"DICM" or bool(BARE_START.match(start))
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Mute pydicom's warnings. Scanners and tools bend the standard in fields that are not used here."""
+    with _muting, warnings.catch_warnings(action="ignore"):
+        yield
 
 
 def read_dataset(path: Path, tags: Iterable[int] | None = None, *, pixels: bool = False) -> Any:

@@ -1,10 +1,8 @@
 """A mask as a DICOM Segmentation that refers to its source series."""
 
 import re
-import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 import highdicom
@@ -15,7 +13,7 @@ from pydicom.valuerep import DA, TM, format_number_as_ds
 
 from fedpipeline import __version__
 from fedpipeline.errors import InputError
-from fedpipeline.io.dicom_headers import read_dataset
+from fedpipeline.io.dicom_headers import quietly, read_dataset
 from fedpipeline.io.dicom_seg_frames import fill_frames
 from fedpipeline.io.segmentations import MAKER
 from fedpipeline.io.volume import RAS_TO_LPS, Volume
@@ -37,7 +35,6 @@ PARSERS: dict[str, Callable[[Any], object]] = {
     "StudyTime": TM,
 }
 LABEL_LENGTH, DESCRIPTION_LENGTH = 64, 1024  # characters that the standard allows a segment
-_muting = Lock()  # the filters of `warnings` belong to the whole process
 
 
 class SourceError(InputError):
@@ -47,7 +44,7 @@ class SourceError(InputError):
 def write_seg(scan: Volume, mask: np.ndarray, task: Task, path: Path) -> None:
     """One binary segment for each class. Like any DICOM object of a study, it names the patient."""
     assert scan.series
-    with _muting, warnings.catch_warnings(action="ignore"):  # of the source's own departures from the standard
+    with quietly():
         try:
             source = read_dataset(scan.series.path)
             source_class = source.get("SOPClassUID") or pydicom.uid.MRImageStorage

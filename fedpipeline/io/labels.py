@@ -10,7 +10,7 @@ import numpy as np
 
 from fedpipeline.errors import InputError
 from fedpipeline.io.annotations import named_values, tag_of
-from fedpipeline.io.label_grids import on_either_grid, on_grid_of
+from fedpipeline.io.label_grids import on_either_grid
 from fedpipeline.io.label_tables import LabelTable
 from fedpipeline.io.segmentations import Layer, read_segmentation
 from fedpipeline.io.tissue_labels import in_structures, marks_all_csf, usual_values
@@ -18,8 +18,6 @@ from fedpipeline.io.volume import Source, Volume, read_volume
 from fedpipeline.tasks import TASKS, Task, task_named
 from fedpipeline.tasks.classes import class_meant
 from fedpipeline.tasks.labellings import BACKGROUND, OTHER, Labelling, Values, channel_of, groups_of, members_of
-
-__all__ = ["Label", "LabelFiles", "classes_of", "names_in", "note_of", "on_grid_of", "read_label"]
 
 LabelFiles = Source | Mapping[str, Source]  # one map of all classes, or a mask for each
 # How far a stored value may be from a whole number. Scaling to eight bits moves it by up to the second.

@@ -2,25 +2,30 @@
 
 import math
 import re
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 import numpy as np
 from nibabel import affines
 
 from fedpipeline.errors import InputError
-from fedpipeline.io.dicom_headers import read_dataset
-from fedpipeline.io.volume import MAX_VOXELS, RAS_TO_LPS, READ_FAILURES, Volume, image_suffix
+from fedpipeline.io.dicom_headers import quietly, read_dataset
+from fedpipeline.io.volume import (
+    MAX_VOXELS,
+    RAS_TO_LPS,
+    READ_FAILURES,
+    Volume,
+    image_suffix,
+    itk_affine,
+    itk_header,
+    unreadable,
+)
 
 MAKER = "fedpipeline"
 PLACE_TOLERANCE = 0.2  # voxels; DICOM stores positions rounded
 MOST_OMITTED = 200  # slices between the two nearest frames of a DICOM SEG
-_muting = Lock()  # the filters of `warnings` belong to the whole process
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +55,7 @@ def seg_header(path: Path) -> SegHeader | None:
 
     keywords = ("Modality", "Manufacturer", "ReferencedSeriesSequence", "SegmentSequence")
     try:
-        with _quietly():
+        with quietly():
             header = read_dataset(path, list(map(Tag, keywords)))
             if header.get("Modality") != "SEG":
                 return None
@@ -66,19 +71,11 @@ def read_segmentation(path: Path) -> list[Layer] | None:
         if image_suffix(path) == ".nrrd" and path.is_file():
             return _read_slicers(path)
         if not image_suffix(path) and seg_header(path):
-            with _quietly():
+            with quietly():
                 return _read_dicom(path)
     except (*READ_FAILURES, AttributeError, LookupError, TypeError) as error:
-        cause = str(error).strip().rpartition("ERROR: ")[2].partition("\n")[0]
-        raise InputError(f"{path} cannot be read ({cause}). It may be cut off: copy or export it again.") from error
+        raise unreadable(path, error) from error
     return None
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Tools bend the DICOM standard in fields that are not used here."""
-    with _muting, warnings.catch_warnings(action="ignore"):
-        yield
 
 
 def _require_room(path: Path, *sizes: int) -> None:
@@ -90,19 +87,13 @@ def _require_room(path: Path, *sizes: int) -> None:
 def _read_slicers(path: Path) -> list[Layer] | None:
     import SimpleITK
 
-    reader = SimpleITK.ImageFileReader()
-    reader.SetImageIO("NrrdImageIO")
-    reader.SetFileName(str(path))
-    reader.ReadImageInformation()
-    tags = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
+    reader, tags = itk_header(path)
     numbers = sorted({int(match[1]) for key in tags if (match := re.match(r"Segment(\d+)_", key))})
     if not numbers or reader.GetDimension() != 3:
         return None
     count = reader.GetNumberOfComponents()
     _require_room(path, *reader.GetSize(), count)
     stack = SimpleITK.GetArrayFromImage(reader.Execute()).T.reshape(count, *reader.GetSize())
-    matrix = np.reshape(reader.GetDirection(), (3, 3)) * reader.GetSpacing()
-    affine = RAS_TO_LPS @ affines.from_matvec(matrix, reader.GetOrigin())
     # Before Slicer 4.11, each segment had a layer of its own, and the header gave neither that nor a value.
     places = [int(tags.get(f"Segment{n}_Layer", n if count > 1 else 0)) for n in numbers]
     stored = [
@@ -117,7 +108,7 @@ def _read_slicers(path: Path) -> list[Layer] | None:
         for place, old, new in zip(places, stored, values, strict=True):
             numbered[place][stack[place] == old] = new
         stack = numbered
-    return [Layer(voxels, affine, path, segments=names) for voxels in stack]
+    return [Layer(voxels, itk_affine(reader), path, segments=names) for voxels in stack]
 
 
 def _read_dicom(path: Path) -> list[Layer]:

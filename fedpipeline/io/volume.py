@@ -122,8 +122,7 @@ def read_volume(given: Source) -> Volume:
     except DiskFullError:  # the temporary folder's, which is no fault of the scan's
         raise
     except READ_FAILURES as error:
-        cause = str(error).strip().rpartition("ERROR: ")[2].partition("\n")[0]
-        raise InputError(f"{source} cannot be read ({cause}). It may be cut off: copy or export it again.") from error
+        raise unreadable(source, error) from error
     except MemoryError as error:
         raise InputError(f"{source} does not fit in this computer's memory. Crop or resample it.") from error
     if volume.voxels.dtype.kind not in "iuf":
@@ -131,6 +130,12 @@ def read_volume(given: Source) -> Volume:
     if not _usable(volume.affine):
         raise InputError(f"{source} has no usable voxel size or orientation in its header. Export it again.")
     return volume
+
+
+def unreadable(source: Source, error: Exception) -> InputError:
+    """The error for users of a file that its reader failed on."""
+    cause = str(error).strip().rpartition("ERROR: ")[2].partition("\n")[0]
+    return InputError(f"{source} cannot be read ({cause}). It may be cut off: copy or export it again.")
 
 
 def write_volume(volume: Volume) -> None:
@@ -261,32 +266,35 @@ def _from_nibabel(image: Any, path: Path, *, stored: bool = True) -> Volume:
     )
 
 
-def _itk_reader(path: Path, kind: str) -> Any:
+def itk_header(path: Path) -> tuple[Any, dict[str, str]]:
+    """ITK's reader of a .mha or .nrrd file, which has read no voxel yet, and the header's tags."""
     import SimpleITK
 
     SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
     reader = SimpleITK.ImageFileReader()
-    reader.SetImageIO(f"{kind}ImageIO")
+    reader.SetImageIO("MetaImageIO" if image_suffix(path) == ".mha" else "NrrdImageIO")
     reader.SetFileName(str(path))
-    return reader
+    reader.ReadImageInformation()
+    return reader, {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
+
+
+def itk_affine(reader: Any) -> np.ndarray:
+    matrix = np.reshape(reader.GetDirection(), (reader.GetDimension(), -1)) * reader.GetSpacing()
+    return np.asarray(RAS_TO_LPS @ nib.affines.from_matvec(matrix[:3, :3], reader.GetOrigin()[:3]))
 
 
 def _read_with_itk(path: Path) -> Volume:
     import SimpleITK
 
-    reader = _itk_reader(path, "Meta" if image_suffix(path) == ".mha" else "Nrrd")
-    reader.ReadImageInformation()
+    reader, tags = itk_header(path)
     sizes, components = reader.GetSize(), reader.GetNumberOfComponents()
     if components > 1 and reader.HasMetaDataKey("Segment0_Layer"):
         raise InputError(f"{path} has segments in several layers, as if they overlap. Export them as one label map.")
     shape = _spatial_shape(path, (*sizes, components) if components > 1 else sizes)
-    matrix = np.reshape(reader.GetDirection(), (len(sizes), -1)) * reader.GetSpacing()
-    affine = RAS_TO_LPS @ nib.affines.from_matvec(matrix[:3, :3], reader.GetOrigin()[:3])
-    tags = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
     values = {key.removesuffix("LabelValue"): int(text) for key, text in tags.items() if key.endswith("_LabelValue")}
     return Volume(
         SimpleITK.GetArrayFromImage(reader.Execute()).T.reshape(shape),
-        affine,
+        itk_affine(reader),
         path,
         note="".join(tags[key] for key in takewhile(tags.__contains__, _note_keys())),
         stamp=tags.get(STAMP_KEY, ""),

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedpipeline.errors import InputError
-from fedpipeline.io.labels import on_grid_of
+from fedpipeline.io.label_grids import on_grid_of
 from fedpipeline.io.volume import Volume
 from fedpipeline.preprocessing.intensities import in_standard_units
 from fedpipeline.tasks import Task

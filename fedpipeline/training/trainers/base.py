@@ -82,9 +82,11 @@ class SliceTrainer(SupervisedTrainer):
 
         In a federation other sites teach those. In fine-tuning there may be none, and they would fade away.
         """
+        if self.teacher is None:
+            return 0.0
         groups = batch["groups"]
         partly_drawn = (groups != torch.arange(groups.shape[1], device=groups.device)).any(1)
-        if self.teacher is None or not partly_drawn.any():
+        if not partly_drawn.any():
             return 0.0
         with torch.no_grad(), autocast(self.state.device):
             earlier = self.teacher(batch["image"][partly_drawn])
