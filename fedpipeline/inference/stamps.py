@@ -31,7 +31,7 @@ from fedpipeline.io.volume import (
     write_volume,
 )
 from fedpipeline.preprocessing.intensities import sidecar
-from fedpipeline.storage import digest_of_parts, require_room_in, sha256_of
+from fedpipeline.storage import digest_of_bytes, digest_of_parts, require_room_in, sha256_of
 
 MASK_ENDING = "_dseg.nii.gz"
 
@@ -65,7 +65,7 @@ class Stamp:
         parts = [scan.handle for scan in scans if isinstance(scan, Series) and scan.part]
         try:
             content = digest_of_files([*files, *units]) + "".join(parts)
-            return cls(digest_of_parts([os.fsencode(_place_of(scans[0]))]), content, model)
+            return cls(digest_of_bytes(os.fsencode(_place_of(scans[0]))), content, model)
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read ({error.strerror}). Check the file.") from error
 
@@ -158,7 +158,7 @@ def digest_of_files(paths: Iterable[Path]) -> str:
 
 
 def digest_of_text(text: str) -> str:
-    return digest_of_parts([text.encode()])
+    return digest_of_bytes(text.encode())
 
 
 def digest_of_model(paths: Iterable[Path]) -> str:

@@ -108,7 +108,8 @@ def _read_slicers(path: Path) -> list[Layer] | None:
         for place, old, new in zip(places, stored, values, strict=True):
             numbered[place][stack[place] == old] = new
         stack = numbered
-    return [Layer(voxels, itk_affine(reader), path, segments=names) for voxels in stack]
+    affine = itk_affine(reader)
+    return [Layer(voxels, affine, path, segments=names) for voxels in stack]
 
 
 def _read_dicom(path: Path) -> list[Layer]:

@@ -266,13 +266,17 @@ def _from_nibabel(image: Any, path: Path, *, stored: bool = True) -> Volume:
     )
 
 
+def _itk_format(path: Path) -> str:
+    return "MetaImageIO" if image_suffix(path) == ".mha" else "NrrdImageIO"
+
+
 def itk_header(path: Path) -> tuple[Any, dict[str, str]]:
     """ITK's reader of a .mha or .nrrd file, which has read no voxel yet, and the header's tags."""
     import SimpleITK
 
     SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
     reader = SimpleITK.ImageFileReader()
-    reader.SetImageIO("MetaImageIO" if image_suffix(path) == ".mha" else "NrrdImageIO")
+    reader.SetImageIO(_itk_format(path))
     reader.SetFileName(str(path))
     reader.ReadImageInformation()
     return reader, {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
@@ -323,5 +327,4 @@ def _write_with_itk(volume: Volume, path: Path) -> None:
     for key, text in (*zip(_note_keys(), parts, strict=False), (STAMP_KEY, volume.stamp)):
         if text:
             image.SetMetaData(key, text)
-    kind = "Meta" if image_suffix(path) == ".mha" else "Nrrd"
-    SimpleITK.WriteImage(image, str(path), useCompression=True, imageIO=f"{kind}ImageIO")
+    SimpleITK.WriteImage(image, str(path), useCompression=True, imageIO=_itk_format(path))

@@ -139,7 +139,7 @@ def _logits(coarse: np.ndarray, orientation: np.ndarray, map_: Map) -> np.ndarra
     padded = np.pad(ras, padding)[None, None]
     network = _network()
     answers = map_(lambda each: network.run(None, {"image": each.copy()})[0][0, 0], (padded, padded[:, :, ::-1]))
-    from scipy import ndimage  # a fifth of a second, which passes while a pool runs the network
+    from scipy import ndimage  # stripped scans are spared this import, and heads do it while a pool runs the network
 
     plain, mirrored = answers
     inner = tuple(slice(before, before + size) for (before, _), size in zip(padding, ras.shape, strict=True))
